@@ -19,6 +19,8 @@ typedef enum {
 typedef struct {
     DeviceKind kind;
     int threads;   /* for the CPU; 0 is every core that the process may use */
+    int sharers;   /* for the CPU: it counts on one part in so many of the RAM; 0 is all of it */
+    int card;      /* for CUDA: which of the visible GPUs, from 0 */
     bool float32;  /* FP32 activations and cache, and no integer path; the CPU only */
     bool portable; /* the kernels that run anywhere: plain C, or on a GPU mma.sync */
 } DeviceOptions;
@@ -56,8 +58,9 @@ typedef struct {
 
     /* Any thread may call these three, while steps run. transfer() is done when it returns, and no
      * step in flight may use its bytes. It is fastest with pinned host memory, and a move must not
-     * cross the edge of what one call has pinned. Pinning starts at a page of the host's.
-     * It may wait for the steps in flight and hold up other calls, so none may lack its masks. */
+     * cross the edge of what one call has pinned. Pinning starts at a page of the host's, and
+     * serves every device of this kind. It may wait for the steps in flight on any of them and hold
+     * up other calls, so none may lack its masks. */
     bool (*transfer)(Device *device, const Move *moves, int count, Error *error);
     bool (*pin)(Device *device, void *memory, size_t bytes);
     void (*unpin)(Device *device, void *memory);

@@ -24,7 +24,7 @@ DeviceMemory host_memory(Device *device)
     const HostDevice *host = host_device(device);
     /* The kernel does not yet count blocks that are still untouched. */
     size_t unpromised = host->capacity - MIN(host->allocated, host->capacity);
-    size_t available = ram_measure("").available;
+    size_t available = ram_measure("").available / host->sharers;
     if (device->hollow) {
         available -= MIN(available, host->allocated); /* as if they had been written */
     }
@@ -56,9 +56,10 @@ void *host_allocate(Device *device, size_t bytes, Error *error)
     if (!block) {
         error_set(error, ERROR_SYSTEM,
                   "out of memory: %zu MiB more do not fit beside the %zu MiB in use, of %zu MiB of "
-                  "RAM: try --quantization nvfp4, or a lower --kv-cache-memory-bytes or "
+                  "RAM%s: try --quantization nvfp4, or a lower --kv-cache-memory-bytes or "
                   "--max-num-batched-tokens",
-                  bytes / MIB, host->allocated / MIB, host->capacity / MIB);
+                  bytes / MIB, host->allocated / MIB, host->capacity / MIB,
+                  host->sharers > 1 ? " for each copy of the model" : "");
         return NULL;
     }
     memcpy(block, &bytes, sizeof bytes);
@@ -119,8 +120,14 @@ void host_unpin(Device *device, void *memory)
 
 void host_device_init(HostDevice *host, Device description)
 {
-    *host = (HostDevice){.device = description, .capacity = ram_measure("").total};
+    *host = (HostDevice){.device = description, .capacity = ram_measure("").total, .sharers = 1};
     host->device.steps_in_flight = 1;
+}
+
+void host_device_share(HostDevice *host, int sharers)
+{
+    host->sharers = MAX(sharers, 1);
+    host->capacity /= host->sharers;
 }
 
 void host_device_finish(HostDevice *host)

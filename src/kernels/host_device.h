@@ -36,6 +36,7 @@ typedef struct {
     bool step_in_flight;
     size_t allocated;
     size_t capacity;
+    int sharers;
 } HostDevice;
 
 static inline HostDevice *host_device(Device *device)
@@ -45,6 +46,9 @@ static inline HostDevice *host_device(Device *device)
 
 /* `description` has the methods, ops, kind, name and formats. */
 void host_device_init(HostDevice *host, Device description);
+
+/* Leaves it one part in so many of the RAM. */
+void host_device_share(HostDevice *host, int sharers);
 
 /* Frees what the plan took, but not `host` itself. */
 void host_device_finish(HostDevice *host);

@@ -143,5 +143,6 @@ Device *cpu_open(const DeviceOptions *options, Error *error)
              cpu->routines->name, cpu->float32 ? ", float32" : "", cpu->threads,
              cpu->threads == 1 ? "" : "s");
     host_device_init(&cpu->host, description);
+    host_device_share(&cpu->host, options->sharers);
     return &cpu->host.device;
 }

@@ -117,6 +117,7 @@ struct Staging {
 
 struct CudaDevice {
     Device base;
+    int card; /* each method makes it the calling thread's current one */
     cudaStream_t stream;
     int multiprocessors;
     bool overlaps_launches; /* programmatic dependent launch, from sm_90 on */

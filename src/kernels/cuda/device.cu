@@ -122,7 +122,7 @@ bool transfer(Device *, const Move *moves, int count, Error *error)
 bool pin(Device *, void *block, size_t bytes)
 {
     Error ignored = {};
-    return cuda_ok(cudaHostRegister(block, bytes, cudaHostRegisterDefault), "pinning", &ignored);
+    return cuda_ok(cudaHostRegister(block, bytes, cudaHostRegisterPortable), "pinning", &ignored);
 }
 
 void unpin(Device *, void *block)
@@ -181,26 +181,35 @@ bool measure_bandwidth(Device *device, double *bandwidth, Error *error)
     return cuda_ok(cudaGetLastError(), "measuring its bandwidth", error);
 }
 
+/* CUDA keeps the current card by thread, and any thread may call a method. Choosing fails only on a
+ * broken card, which the method's own calls then report. */
+template <auto METHOD, typename... Arguments>
+auto on_card(Device *device, Arguments... arguments) -> decltype(METHOD(device, arguments...))
+{
+    cudaSetDevice(cuda_device(device)->card);
+    return METHOD(device, arguments...);
+}
+
 const DeviceMethods METHODS = {
-    .close = close_device,
-    .memory = memory,
-    .allocate = allocate,
-    .release = release,
-    .upload = copy,
-    .download = copy,
-    .transfer = transfer,
-    .pin = pin,
-    .unpin = unpin,
-    .matrix_create = cuda_matrix_create,
-    .matrix_destroy = cuda_matrix_destroy,
-    .matrix_write = cuda_matrix_write,
-    .matrix_randomize = cuda_matrix_randomize,
-    .plan = cuda_plan,
-    .prepare = cuda_prepare,
-    .submit = cuda_submit,
-    .post_masks = cuda_post_masks,
-    .wait = cuda_wait,
-    .measure_bandwidth = measure_bandwidth,
+    .close = on_card<close_device>,
+    .memory = on_card<memory>,
+    .allocate = on_card<allocate>,
+    .release = on_card<release>,
+    .upload = on_card<copy>,
+    .download = on_card<copy>,
+    .transfer = on_card<transfer>,
+    .pin = on_card<pin>,
+    .unpin = on_card<unpin>,
+    .matrix_create = on_card<cuda_matrix_create>,
+    .matrix_destroy = on_card<cuda_matrix_destroy>,
+    .matrix_write = on_card<cuda_matrix_write>,
+    .matrix_randomize = on_card<cuda_matrix_randomize>,
+    .plan = on_card<cuda_plan>,
+    .prepare = on_card<cuda_prepare>,
+    .submit = on_card<cuda_submit>,
+    .post_masks = on_card<cuda_post_masks>,
+    .wait = on_card<cuda_wait>,
+    .measure_bandwidth = on_card<measure_bandwidth>,
 };
 
 const Ops OPS = {
@@ -217,7 +226,7 @@ const Ops OPS = {
 };
 
 /* ERROR_NOT_FOUND means that the machine has no GPU for us, and may use its CPU. */
-bool find_gpu(cudaDeviceProp *properties, Error *error)
+bool find_gpu(int card, cudaDeviceProp *properties, Error *error)
 {
     int driver = 0;
     int count = 0;
@@ -233,13 +242,22 @@ bool find_gpu(cudaDeviceProp *properties, Error *error)
                          "needs %d: repair or update it, or use --device cpu",
                          cudaGetErrorString(status), driver / 1000, CUDART_VERSION / 1000);
     }
-    if (!cuda_ok(cudaGetDeviceProperties(properties, 0), "describing itself", error)) {
+    if (card >= count) {
+        return error_set(error, ERROR_INVALID,
+                         "at least %d GPUs are needed, but only %d %s visible: ask for fewer, or "
+                         "list more in CUDA_VISIBLE_DEVICES",
+                         card + 1, count, count == 1 ? "is" : "are");
+    }
+    if (!cuda_ok(cudaGetDeviceProperties(properties, card), "describing itself", error)) {
         return false;
     }
     if (properties->major < 8) {
         return error_set(error, ERROR_NOT_FOUND,
                          "the %s is sm_%d%d, and nybble needs sm_80 or later: use --device cpu",
                          properties->name, properties->major, properties->minor);
+    }
+    if (!cuda_ok(cudaSetDevice(card), "starting", error)) {
+        return false;
     }
     cudaFuncAttributes attributes;
     status = cudaFuncGetAttributes(&attributes, read_kernel);
@@ -258,7 +276,7 @@ Device *cuda_open(const DeviceOptions *options, Error *error)
 {
     cudaDeviceProp properties = {};
     cudaStream_t stream = nullptr;
-    if (!find_gpu(&properties, error) ||
+    if (!find_gpu(options->card, &properties, error) ||
         !cuda_ok(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "starting", error)) {
         return nullptr;
     }
@@ -266,6 +284,7 @@ Device *cuda_open(const DeviceOptions *options, Error *error)
     gpu->base.methods = &METHODS;
     gpu->base.ops = &OPS;
     gpu->base.kind = DEVICE_CUDA;
+    gpu->card = options->card;
     gpu->has_wgmma = properties.major == 9 && !options->portable;
     gpu->has_bulk_copy = properties.major >= 9 && !options->portable;
     snprintf(gpu->base.name, sizeof gpu->base.name, "%.100s (%s)", properties.name,
