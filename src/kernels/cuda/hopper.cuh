@@ -39,6 +39,11 @@ __device__ inline void become_consumer()
     asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
 }
 
+__device__ inline void arrive(uint64_t *barrier)
+{
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
 /* The n-th filling goes to stage n % STAGES. A barrier's phase flips each time it completes. */
 template <int STAGES>
 struct Ring {
@@ -66,6 +71,12 @@ struct Ring {
         arrive_after_copies(&full[n % STAGES]);
     }
 
+    /* Or this, if it has stored its part itself. */
+    __device__ void fill_now(unsigned n)
+    {
+        arrive(&full[n % STAGES]);
+    }
+
     __device__ void fill_in_bulk(unsigned n, void *to, const void *from, int bytes)
     {
         copy_bulk(to, from, bytes, &full[n % STAGES], read_often());
@@ -80,8 +91,7 @@ struct Ring {
     /* Each consuming thread calls this. */
     __device__ void release(unsigned n)
     {
-        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(&empty[n % STAGES]))
-                     : "memory");
+        arrive(&empty[n % STAGES]);
     }
 };
 

@@ -109,6 +109,27 @@ __device__ inline uint4 load_fragments_transposed(const void *row)
     return value;
 }
 
+/* The first two of those matrices. */
+__device__ inline uint2 load_two_fragments(const void *row)
+{
+    uint2 value;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(value.x), "=r"(value.y)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return value;
+}
+
+__device__ inline uint2 load_two_fragments_transposed(const void *row)
+{
+    uint2 value;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(value.x), "=r"(value.y)
+                 : "r"(shared_address(row))
+                 : "memory");
+    return value;
+}
+
 /* An 8 x 8 matrix, of which lane l of quad q holds columns 2l and 2l + 1 of row q. */
 __device__ inline uint32_t transpose_fragment(uint32_t pair)
 {
@@ -129,11 +150,18 @@ __device__ inline void commit_copies()
     asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
-/* Waits until the block's copies are in, but for its newest PENDING groups. */
+/* Waits until this thread's copies are in, but for its newest PENDING groups. */
+template <int PENDING>
+__device__ inline void await_own_copies()
+{
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* The same for the whole block's. */
 template <int PENDING>
 __device__ inline void await_copies()
 {
-    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+    await_own_copies<PENDING>();
     __syncthreads();
 }
 

@@ -14,11 +14,12 @@ template <int WIDTH, int ROWS>
 struct Vectors {
     static constexpr int CHUNKS = WIDTH / 8;
     static constexpr int ROWS_A_PASS = VECTOR_THREADS / CHUNKS;
+    static constexpr int PANEL = MIN(CHUNKS, 8); /* with fewer, rows share the banks' width */
     uint4 chunks[ROWS * CHUNKS];
 
     __host__ __device__ static constexpr int offset(unsigned row, unsigned chunk)
     {
-        return (chunk / 8 * ROWS + row) * 8 + (chunk % 8 ^ row % 8);
+        return (chunk / PANEL * ROWS + row) * PANEL + (chunk % PANEL ^ row % 8 / (8 / PANEL));
     }
 
     __device__ uint4 *at(int row, int chunk)
