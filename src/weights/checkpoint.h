@@ -60,9 +60,10 @@ bool checkpoint_read_integers(Checkpoint *checkpoint, const char *name, int coun
 
 /* A matrix of the checkpoint, or some of its rows. Valid until the checkpoint closes. */
 typedef struct {
-    const char *name;  /* of the tensor with its values */
-    StoredRows stored; /* with no scales if they are compressed, or in a grid */
-    int row_gap;       /* how many rows of other matrices lie between two of its own */
+    const char *name;    /* of the tensor with its values */
+    StoredRows stored;   /* with no scales if they are compressed, or in a grid */
+    int row_gap;         /* how many rows of other matrices lie between two of its own */
+    Extent kept_columns; /* the only ones to stream and measure; with a count of 0, all */
     const Tensor *values;
     const Tensor *scales; /* NULL unless it has plain block scales */
     CsfScales compressed; /* checkpoint_stream() expands them; a device could take them instead */
@@ -80,8 +81,11 @@ bool checkpoint_find_matrix(Checkpoint *checkpoint, const char *module, int rows
 bool checkpoint_find_experts(Checkpoint *checkpoint, const char *name, int experts, int rows,
                              int columns, StoredMatrix *matrix, Error *error);
 
-/* A matrix with compressed scales has no slice but the whole. */
+/* Streaming a slice with compressed scales walks the exceptions of the whole, so make few. */
 StoredMatrix stored_matrix_slice(const StoredMatrix *matrix, int first_row, int rows);
+
+/* The columns start and end where a group of scales does. */
+StoredMatrix stored_matrix_narrow(const StoredMatrix *matrix, Extent columns);
 
 /* Of `count` matrices whose rows take turns, the one at `index`. */
 StoredMatrix stored_matrix_unweave(const StoredMatrix *matrix, int index, int count);

@@ -61,6 +61,11 @@ bool csf_check(const CsfScales *csf, Error *error)
 
 bool csf_expand(const CsfScales *csf, uint8_t *scales, Error *error)
 {
-    return csf->codec == CSF_SLABS ? csf_expand_slabs(csf, scales, error)
-                                   : csf_expand_blocks(csf, scales, error);
+    return csf_expand_rows(csf, (Extent){0, csf->rows}, scales, error);
+}
+
+bool csf_expand_rows(const CsfScales *csf, Extent rows, uint8_t *scales, Error *error)
+{
+    return csf->codec == CSF_SLABS ? csf_expand_slabs(csf, rows, scales, error)
+                                   : csf_expand_blocks(csf, rows, scales, error);
 }

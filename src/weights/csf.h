@@ -12,6 +12,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/extent.h"
 #include "weights/formats.h"
 #include "weights/safetensors.h"
 
@@ -46,6 +47,7 @@ typedef struct {
     int rows;
     int columns; /* of scales */
     const Tensor *streams[CSF_MAX_STREAMS];
+    int first_row; /* of a slice of the matrix; all else here is of the whole */
 } CsfScales;
 
 /* A stream's tensor is called as the plain scales would be, then a dot and the suffix. */
@@ -62,6 +64,9 @@ bool csf_check(const CsfScales *csf, Error *error);
 
 /* After csf_check(). Writes rows * columns bytes, or fails if a stream is not valid. */
 bool csf_expand(const CsfScales *csf, uint8_t *scales, Error *error);
+
+/* The same, but only these rows are sure to be written, and the offsets of others are not read. */
+bool csf_expand_rows(const CsfScales *csf, Extent rows, uint8_t *scales, Error *error);
 
 /* Whether scales of this size have an encoding in slabs. */
 bool csf_fits_slabs(Format format, int rows, int columns);

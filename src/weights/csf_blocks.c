@@ -12,6 +12,7 @@ enum {
 
 typedef struct {
     const CsfScales *csf;
+    Extent rows; /* that are wanted */
     uint8_t *scales;
     const uint8_t *codes; /* of the next block */
     size_t count_index;   /* of the running count before the next block */
@@ -120,7 +121,9 @@ static bool expand_tile(Walk *walk, int first_row, int first_column, Error *erro
     for (int column = first_column; column < end_column; column += BLOCK_COLUMNS) {
         for (int row = first_row; row < end_row; row += BLOCK_ROWS) {
             Block block = {row, column, MIN(BLOCK_COLUMNS, end_column - column)};
-            if (csf->format == FORMAT_NVFP4 && block.columns == BLOCK_COLUMNS) {
+            if (!extents_meet(walk->rows, (Extent){row, BLOCK_ROWS})) {
+                walk->codes += BLOCK_ROWS * block.columns * csf_offset_bits(csf->format) / 8;
+            } else if (csf->format == FORMAT_NVFP4 && block.columns == BLOCK_COLUMNS) {
                 add_offsets(walk, block, 4, BLOCK_COLUMNS); /* the usual case, with constants */
             } else {
                 add_offsets(walk, block, csf_offset_bits(csf->format), block.columns);
@@ -133,14 +136,15 @@ static bool expand_tile(Walk *walk, int first_row, int first_column, Error *erro
     return true;
 }
 
-bool csf_expand_blocks(const CsfScales *csf, uint8_t *scales, Error *error)
+bool csf_expand_blocks(const CsfScales *csf, Extent rows, uint8_t *scales, Error *error)
 {
-    for (int row = 0; row < csf->rows; row++) {
+    for (int row = rows.first; row < extent_end(rows); row++) {
         if (!csf_check_base(csf, CSF_BASES, row, csf->streams[CSF_BASES]->data[row], error)) {
             return false;
         }
     }
-    Walk walk = {.csf = csf, .scales = scales, .codes = csf->streams[CSF_CODES]->data};
+    Walk walk = {
+        .csf = csf, .rows = rows, .scales = scales, .codes = csf->streams[CSF_CODES]->data};
     size_t tile = 0;
     for (int row = 0; row < csf->rows; row += TILE_ROWS) {
         for (int column = 0; column < csf->columns; column += TILE_COLUMNS, tile++) {

@@ -21,7 +21,7 @@ bool csf_check_size(const CsfScales *csf, int stream, size_t bytes, Error *error
 bool csf_check_base(const CsfScales *csf, int stream, int row, uint8_t base, Error *error);
 
 bool csf_check_slabs(const CsfScales *csf, Error *error);
-bool csf_expand_slabs(const CsfScales *csf, uint8_t *scales, Error *error);
+bool csf_expand_slabs(const CsfScales *csf, Extent rows, uint8_t *scales, Error *error);
 
 bool csf_check_blocks(const CsfScales *csf, Error *error);
-bool csf_expand_blocks(const CsfScales *csf, uint8_t *scales, Error *error);
+bool csf_expand_blocks(const CsfScales *csf, Extent rows, uint8_t *scales, Error *error);

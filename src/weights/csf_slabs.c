@@ -99,9 +99,9 @@ static bool expand_row(const CsfScales *csf, int row, uint8_t *scales, Error *er
            csf_refuse(fixed, error, "row %d has bits set after its last scale", row);
 }
 
-bool csf_expand_slabs(const CsfScales *csf, uint8_t *scales, Error *error)
+bool csf_expand_slabs(const CsfScales *csf, Extent rows, uint8_t *scales, Error *error)
 {
-    for (int row = 0; row < csf->rows; row++) {
+    for (int row = rows.first; row < extent_end(rows); row++) {
         if (!expand_row(csf, row, scales + row * csf->columns, error)) {
             return false;
         }

@@ -61,7 +61,7 @@ bool fp8_find_grid(const Tensor *scales, int experts, int rows, int columns, Sca
         {BLOCK_SIDES[1], BLOCK_SIDES[1]},
     };
     for (size_t i = 0; i < COUNT_OF(blocks); i++) {
-        *grid = (ScaleGrid){scales, blocks[i][0], blocks[i][1], rows, 0};
+        *grid = (ScaleGrid){scales, blocks[i][0], blocks[i][1], rows, .columns = columns};
         if (fits(grid, experts, columns)) {
             return true;
         }
@@ -72,13 +72,18 @@ bool fp8_find_grid(const Tensor *scales, int experts, int rows, int columns, Sca
                      scales->file, scales->name, rows, columns);
 }
 
-/* The scales that cover one row, as a row of their own. E8M0 has no Format, and is left as F32. */
-static StoredRows scales_of_row(const ScaleGrid *grid, int row, int columns, bool *is_e8m0)
+static size_t line_of_row(const ScaleGrid *grid, int row)
 {
     int place = grid->first_row + row;
     size_t down = DIVIDE_UP(grid->stack_rows, grid->block_rows);
-    size_t line = place / grid->stack_rows * down + place % grid->stack_rows / grid->block_rows;
-    StoredRows scales = {.rows = 1, .columns = DIVIDE_UP(columns, grid->block_columns)};
+    return place / grid->stack_rows * down + place % grid->stack_rows / grid->block_rows;
+}
+
+/* The scales that cover one row, as a row of their own. E8M0 has no Format, and is left as F32. */
+static StoredRows scales_of_row(const ScaleGrid *grid, int row, bool *is_e8m0)
+{
+    size_t line = line_of_row(grid, row);
+    StoredRows scales = {.rows = 1, .columns = DIVIDE_UP(grid->columns, grid->block_columns)};
     *is_e8m0 = !float_format_of(grid->tensor, &scales.format);
     size_t before = line * scales.columns;
     scales.values =
@@ -87,13 +92,13 @@ static StoredRows scales_of_row(const ScaleGrid *grid, int row, int columns, boo
 }
 
 /* The scale of the row at every FP8_TILE_COLUMNS columns, of which there are `count`. */
-static bool read_scales(const ScaleGrid *grid, int row, int columns, float *values, int count)
+static bool read_scales(const ScaleGrid *grid, int row, float *values, int count)
 {
     bool is_e8m0;
-    StoredRows scales = scales_of_row(grid, row, columns, &is_e8m0);
+    StoredRows scales = scales_of_row(grid, row, &is_e8m0);
     bool are_good = true;
     for (int i = 0; i < count; i++) {
-        int block = i * FP8_TILE_COLUMNS / grid->block_columns;
+        int block = (grid->first_column + i * FP8_TILE_COLUMNS) / grid->block_columns;
         values[i] = is_e8m0 ? e8m0_to_float(((const uint8_t *)scales.values)[block])
                             : stored_element(&scales, 0, block);
         are_good &= values[i] >= 0 && values[i] <= FP8_LARGEST_SCALE;
@@ -112,11 +117,17 @@ bool fp8_spread_scales(const ScaleGrid *grid, StoredRows *stored, float **memory
     stored->scales = (const uint8_t *)scales;
     stored->row_scales = scales + tiles;
 
-    bool by_row = grid->block_columns >= stored->columns;
-    assert(by_row || grid->first_row % FP8_TILE_ROWS == 0);
+    bool by_row = grid->block_columns >= grid->columns;
     for (int row = 0; row < stored->rows; row += by_row ? 1 : FP8_TILE_ROWS) {
+        int last = MIN(row + FP8_TILE_ROWS, stored->rows) - 1;
+        if (!by_row && line_of_row(grid, row) != line_of_row(grid, last)) {
+            return error_set(error, ERROR_INVALID,
+                             "%s: the blocks of tensor %s cannot be cut at row %d: try another "
+                             "--tensor-parallel-size",
+                             grid->tensor->file, grid->tensor->name, grid->first_row);
+        }
         float *to = scales + (by_row ? tiles + row : (size_t)row / FP8_TILE_ROWS * across);
-        if (!read_scales(grid, row, stored->columns, to, by_row ? 1 : across)) {
+        if (!read_scales(grid, row, to, by_row ? 1 : across)) {
             return error_set(error, ERROR_INVALID,
                              "%s: tensor %s has a scale that is negative, far too large or NaN",
                              grid->tensor->file, grid->tensor->name);

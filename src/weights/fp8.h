@@ -15,8 +15,10 @@ typedef struct {
     const Tensor *tensor; /* NULL for any other format */
     int block_rows;
     int block_columns;
-    int stack_rows; /* of each matrix in a stack, whose blocks start afresh */
-    int first_row;  /* of a slice, in the whole stack */
+    int stack_rows;   /* of each matrix in a stack, whose blocks start afresh */
+    int first_row;    /* of a slice, in the whole stack */
+    int columns;      /* of the whole */
+    int first_column; /* of those that are read */
 } ScaleGrid;
 
 /* Whether blocks of this size load. */

@@ -18,16 +18,24 @@ StoredMatrix stored_matrix_slice(const StoredMatrix *matrix, int first_row, int 
 {
     const StoredRows *whole = &matrix->stored;
     assert(first_row >= 0 && rows >= 0 && rows <= whole->rows - first_row);
-    assert(!matrix->compressed.codec || whole->scales || rows == whole->rows);
     size_t skipped = (size_t)first_row * (size_t)(1 + matrix->row_gap) * (size_t)whole->columns;
     StoredMatrix slice = *matrix;
     slice.stored.rows = rows;
     slice.grid.first_row += first_row;
+    slice.compressed.first_row += first_row;
     slice.stored.values = (const char *)whole->values + format_value_bytes(whole->format, skipped);
     if (whole->scales) {
         slice.stored.scales = whole->scales + format_scale_bytes(whole->format, skipped);
     }
     return slice;
+}
+
+StoredMatrix stored_matrix_narrow(const StoredMatrix *matrix, Extent columns)
+{
+    assert(columns.count > 0 && extent_end(columns) <= matrix->stored.columns);
+    StoredMatrix narrow = *matrix;
+    narrow.kept_columns = columns.count < matrix->stored.columns ? columns : (Extent){0};
+    return narrow;
 }
 
 StoredMatrix stored_matrix_unweave(const StoredMatrix *matrix, int index, int count)
@@ -108,7 +116,7 @@ static uint8_t largest_byte(const uint8_t *bytes, size_t count)
 
 static bool check_scales(const StoredMatrix *piece, Error *error)
 {
-    StoredRows span = span_of(piece);
+    StoredRows span = piece->stored;
     if (!isfinite(span.global_scale)) {
         return error_set(error, ERROR_INVALID,
                          "%s: tensor %.*s.weight_global_scale is a divisor, and must not be 0",
@@ -124,14 +132,53 @@ static bool check_scales(const StoredMatrix *piece, Error *error)
                      tensor->file, tensor->name, is_nvfp4 ? "negative" : "far too large");
 }
 
-/* Fetches and checks a piece. Unless it is quantized, raises `*largest` to its largest magnitude.
- */
+/* Room for the part of a piece that is wanted, where that does not lie in one run. */
+typedef struct {
+    Buffer values;
+    Buffer scales;
+} Gathered;
+
+static void gathered_free(Gathered *gathered)
+{
+    buffer_free(&gathered->values);
+    buffer_free(&gathered->scales);
+}
+
+/* The piece with its own rows next to each other, and only its kept columns. */
+static StoredMatrix gather(const StoredMatrix *piece, Gathered *room)
+{
+    if (piece->row_gap == 0 && piece->kept_columns.count == 0) {
+        return *piece;
+    }
+    Format format = piece->stored.format;
+    Extent kept =
+        piece->kept_columns.count ? piece->kept_columns : (Extent){0, piece->stored.columns};
+    buffer_truncate(&room->values, 0);
+    buffer_truncate(&room->scales, 0);
+    for (int row = 0; row < piece->stored.rows; row++) {
+        StoredRows one = stored_matrix_slice(piece, row, 1).stored;
+        buffer_append(&room->values,
+                      (const char *)one.values + format_value_bytes(format, kept.first),
+                      format_value_bytes(format, kept.count));
+        if (one.scales) {
+            buffer_append(&room->scales, one.scales + format_scale_bytes(format, kept.first),
+                          format_scale_bytes(format, kept.count));
+        }
+    }
+    StoredMatrix gathered = *piece;
+    gathered.row_gap = 0;
+    gathered.kept_columns = (Extent){0};
+    gathered.grid.first_column = kept.first;
+    gathered.stored.columns = kept.count;
+    gathered.stored.values = room->values.data;
+    gathered.stored.scales = (const uint8_t *)room->scales.data;
+    return gathered;
+}
+
+/* Checks a gathered piece. Unless it is quantized, raises `*largest` to its largest magnitude. */
 static bool inspect(const Checkpoint *checkpoint, const StoredMatrix *piece, float *largest,
                     Error *error)
 {
-    if (!fetch(checkpoint, piece, error)) {
-        return false;
-    }
     const StoredRows *rows = &piece->stored;
     if (format_is_fp8(rows->format) && fp8_has_nan(rows)) {
         return error_set(error, ERROR_INVALID, "%s: tensor %s has a value that is NaN",
@@ -151,17 +198,22 @@ static bool inspect(const Checkpoint *checkpoint, const StoredMatrix *piece, flo
 bool checkpoint_measure(const Checkpoint *checkpoint, const StoredMatrix *matrix, float *largest,
                         Error *error)
 {
-    for (int row = 0; row < matrix->stored.rows;) {
+    Gathered room = {0};
+    bool ok = true;
+    for (int row = 0; ok && row < matrix->stored.rows;) {
         StoredMatrix piece = piece_at(matrix, row);
-        if (!inspect(checkpoint, &piece, largest, error)) {
-            return false;
+        ok = fetch(checkpoint, &piece, error);
+        if (ok) {
+            StoredMatrix gathered = gather(&piece, &room);
+            ok = inspect(checkpoint, &gathered, largest, error);
         }
         if (row > 0) { /* the first piece is needed again at once */
             release(checkpoint, &piece);
         }
         row += piece.stored.rows;
     }
-    return true;
+    gathered_free(&room);
+    return ok;
 }
 
 static StoredRows quantize_piece(Checkpoint *checkpoint, const StoredRows *source,
@@ -179,20 +231,6 @@ static StoredRows quantize_piece(Checkpoint *checkpoint, const StoredRows *sourc
         .scales = checkpoint->staging + values,
     };
     return quantize_rows(source, &target, sink->pool);
-}
-
-/* Copies a piece's rows next to each other. */
-static StoredRows gather_piece(const StoredMatrix *piece, Buffer *values, Buffer *scales)
-{
-    for (int row = 0; row < piece->stored.rows; row++) {
-        StoredRows one = stored_matrix_slice(piece, row, 1).stored;
-        buffer_append(values, one.values, value_bytes(&one));
-        buffer_append(scales, one.scales, stored_scale_bytes(&one));
-    }
-    StoredRows gathered = piece->stored;
-    gathered.values = values->data;
-    gathered.scales = (const uint8_t *)scales->data;
-    return gathered;
 }
 
 static bool send_fp8(const StoredMatrix *piece, int first_row, const RowSink *sink, Error *error)
@@ -214,42 +252,42 @@ static bool send_fp8(const StoredMatrix *piece, int first_row, const RowSink *si
 static bool send_piece(Checkpoint *checkpoint, const StoredMatrix *piece, int first_row,
                        const RowSink *sink, Error *error)
 {
+    float largest = 0;
+    if (!inspect(checkpoint, piece, &largest, error)) {
+        return false;
+    }
+    checkpoint->streamed_bytes +=
+        value_bytes(&piece->stored) + (piece->scales ? stored_scale_bytes(&piece->stored) : 0);
     if (format_is_fp8(piece->stored.format)) {
         return send_fp8(piece, first_row, sink, error);
     }
-    Buffer values = {0};
-    Buffer scales = {0};
     StoredRows output = piece->stored;
     if (sink->format != output.format) {
         output = quantize_piece(checkpoint, &piece->stored, sink);
-    } else if (piece->row_gap > 0) {
-        output = gather_piece(piece, &values, &scales);
     }
-    bool ok = sink->write(sink->context, first_row, &output, error);
-    buffer_free(&values);
-    buffer_free(&scales);
-    return ok;
+    return sink->write(sink->context, first_row, &output, error);
 }
 
 static bool stream_pieces(Checkpoint *checkpoint, const StoredMatrix *matrix, const RowSink *sink,
                           Error *error)
 {
-    for (int row = 0; row < matrix->stored.rows;) {
+    Gathered room = {0};
+    bool ok = true;
+    for (int row = 0; ok && row < matrix->stored.rows;) {
         StoredMatrix piece = piece_at(matrix, row);
-        float largest = 0;
-        if (!inspect(checkpoint, &piece, &largest, error) ||
-            !send_piece(checkpoint, &piece, row, sink, error)) {
-            return false;
+        ok = fetch(checkpoint, &piece, error);
+        if (ok) {
+            StoredMatrix gathered = gather(&piece, &room);
+            ok = send_piece(checkpoint, &gathered, row, sink, error);
         }
         release(checkpoint, &piece);
-        checkpoint->streamed_bytes +=
-            value_bytes(&piece.stored) + (piece.scales ? stored_scale_bytes(&piece.stored) : 0);
         row += piece.stored.rows;
     }
-    return true;
+    gathered_free(&room);
+    return ok;
 }
 
-static bool expand_scales(Checkpoint *checkpoint, const CsfScales *csf, uint8_t *scales,
+static bool expand_scales(Checkpoint *checkpoint, const CsfScales *csf, int rows, uint8_t *scales,
                           Error *error)
 {
     bool ok = true;
@@ -257,10 +295,10 @@ static bool expand_scales(Checkpoint *checkpoint, const CsfScales *csf, uint8_t 
         const Tensor *stream = csf->streams[i];
         ok = fetch_bytes(checkpoint, stream->name, stream->data, stream->bytes, error);
     }
-    ok = ok && csf_expand(csf, scales, error);
+    ok = ok && csf_expand_rows(csf, (Extent){csf->first_row, rows}, scales, error);
     for (int i = 0; i < CSF_MAX_STREAMS && csf->streams[i]; i++) {
         release_bytes(checkpoint, csf->streams[i]->data, csf->streams[i]->bytes);
-        checkpoint->streamed_bytes += csf->streams[i]->bytes;
+        checkpoint->streamed_bytes += csf->streams[i]->bytes * rows / csf->rows;
     }
     return ok;
 }
@@ -285,10 +323,11 @@ bool checkpoint_stream(Checkpoint *checkpoint, const StoredMatrix *matrix, const
     if (!matrix->compressed.codec) {
         return stream_pieces(checkpoint, matrix, sink, error);
     }
-    uint8_t *scales = memory_new(stored_scale_bytes(whole), 1);
+    const CsfScales *csf = &matrix->compressed;
+    uint8_t *scales = memory_new(csf->rows, csf->columns);
     StoredMatrix expanded = *matrix;
-    expanded.stored.scales = scales;
-    bool ok = expand_scales(checkpoint, &matrix->compressed, scales, error) &&
+    expanded.stored.scales = scales + (size_t)csf->first_row * csf->columns;
+    bool ok = expand_scales(checkpoint, csf, whole->rows, scales, error) &&
               stream_pieces(checkpoint, &expanded, sink, error);
     free(scales);
     return ok;
