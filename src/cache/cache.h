@@ -45,6 +45,7 @@ typedef struct {
     StepCopy *copies;         /* for the next step; they are users of the cached pages they name */
     int copy_count;
     int copy_capacity;
+    uint64_t blocks_taken_in; /* for parcels, ever */
 } Cache;
 
 /* The most that a step needs: each slot may be saved, then restored for another sequence. */

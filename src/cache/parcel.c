@@ -97,6 +97,7 @@ Room cache_reserve(Cache *cache, Parcel *parcel, bool spares_unsent)
     for (int block = parcel->first; block < parcel->count; block++) {
         parcel->blocks[block] = page_pool_take(&cache->pool);
     }
+    cache->blocks_taken_in += parcel->count - parcel->first;
     return ROOM_MADE;
 }
 

@@ -25,7 +25,7 @@ struct Pinner {
     size_t pinned_bytes;
     SpanState next_span;
     bool has_failed;
-    bool is_paused;
+    int pauses;
 };
 
 Pinner *pinner_new(const PinnerOptions *options)
@@ -65,7 +65,7 @@ static void pin_next_span(Pinner *pinner)
 
     pthread_mutex_lock(&pinner->lock);
     pinner->next_span = SPAN_DUE;
-    while (pinner->is_paused) {
+    while (pinner->pauses > 0) {
         pthread_cond_wait(&pinner->changed, &pinner->lock);
     }
     pthread_mutex_unlock(&pinner->lock);
@@ -99,18 +99,18 @@ void pinner_cover(Pinner *pinner, size_t bytes)
 void pinner_pause(Pinner *pinner)
 {
     pthread_mutex_lock(&pinner->lock);
-    assert(!pinner->is_paused);
     while (pinner->next_span == SPAN_DUE) {
         pthread_cond_wait(&pinner->changed, &pinner->lock);
     }
-    pinner->is_paused = true;
+    pinner->pauses++;
     pthread_mutex_unlock(&pinner->lock);
 }
 
 void pinner_resume(Pinner *pinner)
 {
     pthread_mutex_lock(&pinner->lock);
-    pinner->is_paused = false;
+    assert(pinner->pauses > 0);
+    pinner->pauses--;
     pthread_cond_broadcast(&pinner->changed);
     pthread_mutex_unlock(&pinner->lock);
 }

@@ -1,8 +1,8 @@
 /* Pins the RAM tier's memory from its start, as far as it is used. Pinning all of it at once would
  * take seconds at the start. Any thread may call these.
  *
- * Device.pin() may wait for the steps in flight, and keep the engine's thread out of the driver
- * meanwhile. So it must never meet a step that still waits for that thread. */
+ * Device.pin() may wait for the steps in flight, and keep the replicas' threads out of the driver
+ * meanwhile. So it must never meet a step that still waits for one of them. */
 #pragma once
 
 #include "base/log.h"
@@ -27,6 +27,6 @@ void pinner_free(Pinner *pinner);
 void pinner_cover(Pinner *pinner, size_t bytes);
 
 /* Nothing is pinned from the return of the first until the second. Pausing waits for one span at
- * most. */
+ * most, and so for the pauses of other threads. One thread's pauses do not nest. */
 void pinner_pause(Pinner *pinner);
 void pinner_resume(Pinner *pinner);

@@ -84,7 +84,7 @@ static bool read_found(Tiers *tiers, Claim *claim)
 
 bool tiers_consult_disk(Tiers *tiers, Claim *claim, const CacheQuery *query)
 {
-    if (!tiers_have_ram(tiers) || !tiers->ram.options.has_disk || query->beyond >= query->rows) {
+    if (!tiers_have_ram(tiers) || !tiers->ram->options.has_disk || query->beyond >= query->rows) {
         return true;
     }
     bool waits = false;
@@ -120,10 +120,10 @@ void tiers_finish_find(Tiers *tiers, Courier *courier)
 void tiers_finish_read(Tiers *tiers, Courier *courier)
 {
     if (courier->errand.ok) {
-        cache_publish(&tiers->ram, &courier->errand.parcel);
+        cache_publish(tiers->ram, &courier->errand.parcel);
         tiers->statistics.disk_reads++;
     } else {
-        cache_abandon(&tiers->ram, &courier->errand.parcel);
+        cache_abandon(tiers->ram, &courier->errand.parcel);
     }
 }
 
@@ -156,7 +156,7 @@ void tiers_fetch(Tiers *tiers, Claim *claim, CacheClient client, CachedPage *che
     const Manifest *manifest = &errand->parcel.manifest;
     PageTable *table = client.table;
     tiers_pack(tiers, courier, checkpoint);
-    cache_touch(&tiers->ram, checkpoint);
+    cache_touch(tiers->ram, checkpoint);
 
     int pages = manifest_page_count(manifest);
     table->count =
@@ -184,7 +184,7 @@ void tiers_finish_fetch(Tiers *tiers, Courier *courier)
     for (int index = parcel->first; index < manifest_page_count(&parcel->manifest); index++) {
         page_pool_drop(&tiers->device.pool, errand->pool[index]);
     }
-    cache_unpin(&tiers->ram, courier->source);
+    cache_unpin(tiers->ram, courier->source);
     tiers->statistics.restores++;
     tiers->statistics.restored_blocks += parcel->count - parcel->first;
     tiers->statistics.restore_seconds += errand->seconds;

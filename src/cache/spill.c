@@ -1,5 +1,7 @@
 /* A checkpoint's way down. It is copied to RAM as soon as it is saved, and not when it is evicted,
  * so evicting from the pool never waits. A turn adds only its own pages and a snapshot. */
+#include <math.h>
+
 #include "cache/tiers_internal.h"
 
 /* ---- To RAM ---- */
@@ -9,7 +11,7 @@ static Offer *offer_at(const Tiers *tiers, int index)
     return &tiers->offers[(tiers->first_offer + index) % tiers->offer_capacity];
 }
 
-void tiers_offer(Tiers *tiers, CachedPage *checkpoint)
+void tiers_offer(Tiers *tiers, CachedPage *checkpoint, double due_at)
 {
     if (!tiers_have_ram(tiers)) {
         return;
@@ -20,7 +22,22 @@ void tiers_offer(Tiers *tiers, CachedPage *checkpoint)
     }
     cache_pin(&tiers->device, checkpoint);
     *offer_at(tiers, tiers->offer_count++) =
-        (Offer){checkpoint, tiers_last_step(tiers), tiers->now};
+        (Offer){checkpoint, tiers_last_step(tiers), tiers->now, due_at};
+}
+
+double tiers_unspilled_since(const Tiers *tiers)
+{
+    double since = INFINITY;
+    for (int i = 0; i < tiers->offer_count; i++) {
+        since = MIN(since, offer_at(tiers, i)->due_at);
+    }
+    for (int i = 0; i < tiers->courier_count; i++) {
+        const Courier *courier = &tiers->couriers[i];
+        if (courier->state != COURIER_IDLE && courier->errand.kind == ERRAND_SPILL) {
+            since = MIN(since, courier->due_at);
+        }
+    }
+    return since;
 }
 
 static Offer take_offer(Tiers *tiers)
@@ -39,20 +56,20 @@ void tiers_drop_offer(Tiers *tiers)
 /* Spaced checkpoints are guesses, and are not worth the disk's time. */
 static void note_for_disk(Tiers *tiers, CachedPage *checkpoint)
 {
-    if (tiers->ram.options.has_disk && checkpoint->label.kind > CHECKPOINT_SPACED) {
-        checkpoint->taken_in_at = tiers->blocks_taken_in;
-        cache_set_unsent(&tiers->ram, checkpoint, true);
+    if (tiers->ram->options.has_disk && checkpoint->label.kind > CHECKPOINT_SPACED) {
+        checkpoint->taken_in_at = tiers->ram->blocks_taken_in;
+        cache_set_unsent(tiers->ram, checkpoint, true);
     }
 }
 
 static bool refresh_twin(Tiers *tiers, const CachedPage *checkpoint)
 {
-    CachedPage *twin = cache_find_key(&tiers->ram, &checkpoint->key);
+    CachedPage *twin = cache_find_key(tiers->ram, &checkpoint->key);
     if (!twin) {
         return false;
     }
     bool is_promoted = checkpoint->label.kind > twin->label.kind;
-    cache_label(&tiers->ram, twin, checkpoint->label);
+    cache_label(tiers->ram, twin, checkpoint->label);
     if (is_promoted) {
         note_for_disk(tiers, twin);
     }
@@ -94,6 +111,7 @@ static bool take_up_offer(Tiers *tiers)
     Room room = tiers_reserve(tiers, &errand->parcel, offer->since, !tiers->stream_waits);
     if (room == ROOM_MADE) {
         tiers_load(tiers, courier, offer->after_step);
+        courier->due_at = offer->due_at;
         courier->source = take_offer(tiers).checkpoint;
         return true;
     }
@@ -110,9 +128,9 @@ void tiers_finish_spill(Tiers *tiers, Courier *courier)
 {
     Parcel *parcel = &courier->errand.parcel;
     if (courier->errand.ok) {
-        note_for_disk(tiers, cache_publish(&tiers->ram, parcel));
+        note_for_disk(tiers, cache_publish(tiers->ram, parcel));
     } else {
-        cache_abandon(&tiers->ram, parcel);
+        cache_abandon(tiers->ram, parcel);
     }
     cache_unpin(&tiers->device, courier->source);
 }
@@ -123,17 +141,17 @@ void tiers_finish_spill(Tiers *tiers, Courier *courier)
  * so that evicting them seldom has to wait. */
 static bool is_due(const Tiers *tiers, const CachedPage *checkpoint)
 {
-    uint64_t age = tiers->blocks_taken_in - checkpoint->taken_in_at;
-    return !tiers->ram.options.writes_on_evict || tiers->is_flushing || tiers->wants_write ||
-           2 * age >= (uint64_t)tiers->ram.pool.page_count;
+    uint64_t age = tiers->ram->blocks_taken_in - checkpoint->taken_in_at;
+    return !tiers->ram->options.writes_on_evict || tiers->is_flushing || tiers->wants_write ||
+           2 * age >= (uint64_t)tiers->ram->pool.page_count;
 }
 
 static void load_write(Tiers *tiers)
 {
     Courier *courier = tiers_idle_courier(tiers, ERRAND_WRITE);
-    CachedPage *checkpoint = courier ? cache_first_unsent(&tiers->ram) : NULL;
+    CachedPage *checkpoint = courier ? cache_first_unsent(tiers->ram) : NULL;
     if (checkpoint && is_due(tiers, checkpoint)) {
-        cache_set_unsent(&tiers->ram, checkpoint, false);
+        cache_set_unsent(tiers->ram, checkpoint, false);
         tiers_pack(tiers, courier, checkpoint);
         tiers_load(tiers, courier, 0);
     }
@@ -143,7 +161,7 @@ static void load_write(Tiers *tiers)
 void tiers_finish_write(Tiers *tiers, Courier *courier)
 {
     tiers->statistics.disk_writes += courier->errand.ok;
-    cache_unpin(&tiers->ram, courier->source);
+    cache_unpin(tiers->ram, courier->source);
 }
 
 void tiers_send_down(Tiers *tiers)

@@ -3,8 +3,6 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -23,8 +21,6 @@ typedef struct {
 
 struct Storage {
     StorageOptions options;
-    size_t ram_bytes;
-    Pinner *pinner;
 
     pthread_mutex_t lock; /* guards the rest, and the runners' lists */
     Runner runners[ERRAND_KINDS];
@@ -42,7 +38,7 @@ static void pin_for(Storage *storage, const Parcel *parcel)
     for (int block = parcel->first; block < parcel->count; block++) {
         end = MAX(end, (parcel->blocks[block] + (size_t)1) * storage->options.places.ram_stride);
     }
-    pinner_cover(storage->pinner, end);
+    pinner_cover(storage->options.backing->pinner, end);
 }
 
 static bool copy_blocks(Runner *runner, const Errand *errand, Error *error)
@@ -53,19 +49,28 @@ static bool copy_blocks(Runner *runner, const Errand *errand, Error *error)
     return options->device->methods->transfer(options->device, runner->moves, count, error);
 }
 
-static bool run_errand(Runner *runner, Errand *errand, Error *device_error)
+static bool use_disk(Runner *runner, Errand *errand)
 {
     const StorageOptions *options = &runner->storage->options;
+    Disk *disk = options->backing->disk;
     Manifest *manifest = &errand->parcel.manifest;
+    if (errand->kind == ERRAND_FIND) {
+        return disk_find(disk, &errand->query, manifest);
+    }
+    errand_list_blocks(errand, &options->places, runner->blocks);
+    return (errand->kind == ERRAND_READ ? disk_read : disk_write)(disk, manifest, runner->blocks);
+}
+
+static bool run_errand(Runner *runner, Errand *errand, Error *device_error)
+{
     if (errand->kind == ERRAND_SPILL || errand->kind == ERRAND_FETCH) {
         return copy_blocks(runner, errand, device_error);
     }
-    if (errand->kind == ERRAND_FIND) {
-        return disk_find(options->disk, &errand->query, manifest);
-    }
-    errand_list_blocks(errand, &options->places, runner->blocks);
-    return (errand->kind == ERRAND_READ ? disk_read : disk_write)(options->disk, manifest,
-                                                                  runner->blocks);
+    pthread_mutex_t *turn = &runner->storage->options.backing->turns[errand->kind];
+    pthread_mutex_lock(turn);
+    bool ok = use_disk(runner, errand);
+    pthread_mutex_unlock(turn);
+    return ok;
 }
 
 /* NULL when the storage closes. */
@@ -132,36 +137,7 @@ bool storage_collect(Storage *storage, Errand **errand, Error *error)
     return is_sound;
 }
 
-Pinner *storage_pinner(const Storage *storage)
-{
-    return storage->pinner;
-}
-
 /* ---- Opening and closing ---- */
-
-static bool map_ram(Storage *storage, Error *error)
-{
-    Places *places = &storage->options.places;
-    places->ram_stride = storage_block_bytes(places->page_bytes);
-    size_t bytes = storage->options.ram_pages * places->ram_stride;
-    void *ram = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (ram == MAP_FAILED) {
-        return error_errno(error, "cannot map %zu bytes for --cache-ram", bytes);
-    }
-    (void)madvise(ram, bytes, MADV_HUGEPAGE);
-    places->ram = ram;
-    storage->ram_bytes = bytes;
-    storage->pinner = pinner_new(&(PinnerOptions){storage->options.device, ram, bytes,
-                                                  places->ram_stride, storage->options.log});
-    return true;
-}
-
-size_t storage_block_bytes(size_t page_bytes)
-{
-    size_t host_page = (size_t)sysconf(_SC_PAGESIZE);
-    return ROUND_UP(page_bytes, host_page);
-}
 
 static bool start_runner(Storage *storage, Runner *runner, Error *error)
 {
@@ -177,9 +153,11 @@ Storage *storage_open(const StorageOptions *options, Error *error)
 {
     Storage *storage = memory_new(1, sizeof *storage);
     storage->options = *options;
+    storage->options.places.ram = options->backing->ram;
+    storage->options.places.ram_stride = options->backing->ram_stride;
     pthread_mutex_init(&storage->lock, NULL);
     STAILQ_INIT(&storage->finished);
-    bool ok = map_ram(storage, error);
+    bool ok = true;
     for (int kind = 0; kind < ERRAND_KINDS; kind++) {
         Runner *runner = &storage->runners[kind];
         pthread_cond_init(&runner->wake, NULL);
@@ -224,16 +202,8 @@ bool storage_close(Storage *storage, double seconds)
         pthread_cond_signal(&storage->runners[kind].wake);
     }
     pthread_mutex_unlock(&storage->lock);
-    if (storage->pinner) {
-        pinner_resume(storage->pinner); /* an engine that failed may have left it paused */
-    }
-    bool all_ended = join_runners(storage, seconds);
-    pinner_free(storage->pinner);
-    if (!all_ended) {
+    if (!join_runners(storage, seconds)) {
         return false;
-    }
-    if (storage->ram_bytes > 0) {
-        munmap(storage->options.places.ram, storage->ram_bytes);
     }
     for (int kind = 0; kind < ERRAND_KINDS; kind++) {
         pthread_cond_destroy(&storage->runners[kind].wake);

@@ -28,7 +28,7 @@ static void add_courier(Tiers *tiers, ErrandKind kind, int max_rows)
     tiers->couriers = memory_resize(tiers->couriers, tiers->courier_count + 1, sizeof(Courier));
     Courier *courier = &tiers->couriers[tiers->courier_count++];
     int pages = DIVIDE_UP(max_rows, PAGE_TOKENS);
-    int blocks = pages + tiers->ram.options.snapshot_pages;
+    int blocks = pages + tiers->ram->options.snapshot_pages;
     *courier = (Courier){
         .errand.kind = kind,
         .errand.parcel.manifest.pages = memory_new(pages, sizeof(PageName)),
@@ -41,17 +41,21 @@ static void add_courier(Tiers *tiers, ErrandKind kind, int max_rows)
     }
 }
 
-void tiers_init(Tiers *tiers, const CacheOptions *options, StepCounts limits)
+void tiers_init_ram(Cache *ram, const CacheOptions *options)
 {
-    *tiers = (Tiers){.offer_capacity = OFFERS_FOR_A_SLOT * limits.sequences};
+    CacheOptions own = *options;
+    own.page_count = options->ram_pages;
+    own.max_idle_pages = 0;
+    own.disabled = options->disabled || options->ram_pages == 0;
+    cache_init(ram, &own, 0);
+}
+
+void tiers_init(Tiers *tiers, const CacheOptions *options, Cache *ram, StepCounts limits)
+{
+    *tiers = (Tiers){.ram = ram, .offer_capacity = OFFERS_FOR_A_SLOT * limits.sequences};
     cache_init(&tiers->device, options, limits.sequences);
-    CacheOptions ram = *options;
-    ram.page_count = options->ram_pages;
-    ram.max_idle_pages = 0;
-    ram.disabled = options->disabled || options->ram_pages == 0;
-    cache_init(&tiers->ram, &ram, 0);
     tiers->offers = memory_new(tiers->offer_capacity, sizeof *tiers->offers);
-    for (int kind = 0; !ram.disabled && kind < ERRAND_KINDS; kind++) {
+    for (int kind = 0; tiers_have_ram(tiers) && kind < ERRAND_KINDS; kind++) {
         int count = KINDS[kind].needs_disk && !options->has_disk ? 0 : KINDS[kind].couriers;
         for (int i = 0; i < count; i++) {
             add_courier(tiers, kind, limits.positions);
@@ -78,7 +82,6 @@ void tiers_free(Tiers *tiers)
     }
     free(tiers->couriers);
     free(tiers->offers);
-    cache_free(&tiers->ram);
     cache_free(&tiers->device);
 }
 
@@ -122,10 +125,10 @@ void tiers_load(Tiers *tiers, Courier *courier, uint64_t after_step)
 void tiers_pack(Tiers *tiers, Courier *courier, CachedPage *checkpoint)
 {
     Parcel *parcel = &courier->errand.parcel;
-    cache_pin(&tiers->ram, checkpoint);
-    cache_describe(&tiers->ram, checkpoint, &parcel->manifest, parcel->blocks);
+    cache_pin(tiers->ram, checkpoint);
+    cache_describe(tiers->ram, checkpoint, &parcel->manifest, parcel->blocks);
     parcel->first = 0;
-    parcel->count = manifest_page_count(&parcel->manifest) + tiers->ram.options.snapshot_pages;
+    parcel->count = manifest_page_count(&parcel->manifest) + tiers->ram->options.snapshot_pages;
     courier->source = checkpoint;
 }
 
@@ -134,9 +137,8 @@ Room tiers_reserve(Tiers *tiers, Parcel *parcel, double since, bool spares_unsen
     /* A write that has been slow so far is not waited for again by each that comes. */
     since = MIN(since, tiers_busy_since(tiers, ERRAND_WRITE));
     bool is_patient = tiers->now < since + TIERS_ROOM_SECONDS;
-    Room room = cache_reserve(&tiers->ram, parcel, is_patient && spares_unsent);
+    Room room = cache_reserve(tiers->ram, parcel, is_patient && spares_unsent);
     tiers->wants_write = tiers->wants_write || room == ROOM_UNSENT;
-    tiers->blocks_taken_in += room == ROOM_MADE ? parcel->count - parcel->first : 0;
     return room == ROOM_IN_USE && !is_patient ? ROOM_NOT_SOON : room;
 }
 
@@ -193,7 +195,7 @@ bool tiers_hold_pool(const Tiers *tiers)
 
 bool tiers_owe_disk(const Tiers *tiers)
 {
-    return tiers->ram.options.has_disk &&
+    return tiers->ram->options.has_disk &&
            (tiers->offer_count > 0 || is_busy(tiers, ERRAND_SPILL) ||
-            is_busy(tiers, ERRAND_WRITE) || cache_first_unsent(&tiers->ram));
+            is_busy(tiers, ERRAND_WRITE) || cache_first_unsent(tiers->ram));
 }

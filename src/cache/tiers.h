@@ -5,7 +5,8 @@
  *               <--fetch--       <--read---
  *
  * RAM is a second Cache. The disk only ever deals with RAM, so none of its errands holds a page of
- * the pool.
+ * the pool. Several Tiers may share RAM, as all that one needs of it from call to call is pinned or
+ * reserved. Their owners then take turns, but for tiers_offer() and what looks only at the pool.
  *
  * This is a state machine for one thread: it does no I/O, reads no clock, and allocates nothing
  * after tiers_init(). Whatever takes time is an errand, which its owner has someone run. */
@@ -57,6 +58,7 @@ struct Courier {
     CourierState state;
     uint64_t after_step;
     double since;
+    double due_at;      /* spill: as in its offer */
     CachedPage *source; /* pinned for the errand, or NULL */
     Claim *claim;       /* NULL if nobody waits for it */
     Chain chain;        /* find: a copy of the request's */
@@ -68,11 +70,12 @@ typedef struct {
     CachedPage *checkpoint;
     uint64_t after_step;
     double since;
+    double due_at; /* when it was to be saved, before any wait for room in the pool */
 } Offer;
 
 typedef struct {
     Cache device;
-    Cache ram; /* disabled if there is no such tier */
+    Cache *ram; /* borrowed; disabled if there is no such tier */
 
     /* Their owner keeps these up to date. */
     double now;
@@ -87,20 +90,22 @@ typedef struct {
     int offer_capacity;
     int first_offer;
     int offer_count;
-    uint64_t blocks_taken_in; /* by RAM, ever */
-    bool wants_write;         /* room in RAM waits for it */
+    bool wants_write; /* room in RAM waits for it */
     TierStatistics statistics;
 } Tiers;
 
+/* The RAM tier that goes with a pool's options. cache_free() it after the Tiers that use it. */
+void tiers_init_ram(Cache *ram, const CacheOptions *options);
+
 /* They cannot be moved. */
-void tiers_init(Tiers *tiers, const CacheOptions *options, StepCounts limits);
+void tiers_init(Tiers *tiers, const CacheOptions *options, Cache *ram, StepCounts limits);
 
 /* Errands that have not been handed back are given up. Nobody may still be running one. */
 void tiers_free(Tiers *tiers);
 
 static inline bool tiers_have_ram(const Tiers *tiers)
 {
-    return !tiers->ram.options.disabled;
+    return !tiers->ram->options.disabled;
 }
 
 /* ---- Errands (tiers.c) ---- */
@@ -123,7 +128,10 @@ bool tiers_owe_disk(const Tiers *tiers);
 /* ---- Down (spill.c) ---- */
 
 /* Has a checkpoint copied to RAM that has just been saved in the pool. */
-void tiers_offer(Tiers *tiers, CachedPage *checkpoint);
+void tiers_offer(Tiers *tiers, CachedPage *checkpoint, double due_at);
+
+/* The earliest `due_at` of those that are still on their way; INFINITY if there is none. */
+double tiers_unspilled_since(const Tiers *tiers);
 
 /* Loads the errands for what has been offered, and for what the disk should get. */
 void tiers_send_down(Tiers *tiers);

@@ -63,7 +63,7 @@ static void choose_places(const Tiers *tiers, Sequence *sequence)
     want_checkpoint(sequence, boundaries[BOUNDARY_LAST_USER], CHECKPOINT_MESSAGE);
     want_checkpoint(sequence, last_message, CHECKPOINT_MESSAGE);
     int known = cache_known_rows(&tiers->device, &sequence->chain, last);
-    known = MAX(known, cache_known_rows(&tiers->ram, &sequence->chain, last));
+    known = MAX(known, cache_known_rows(tiers->ram, &sequence->chain, last));
     want_checkpoint(sequence, known, CHECKPOINT_BRANCH);
     want_spaced(sequence);
 }
@@ -134,7 +134,7 @@ Origin checkpoints_find(const Tiers *tiers, const Sequence *sequence, bool in_po
     /* The last tokens of one that has just been preempted may not have reached the host. */
     int rows = MIN(most_rows_to_skip(sequence), sequence->length);
     const Chain *chain = &sequence->chain;
-    Origin in_ram = {cache_find(&tiers->ram, chain, rows, match_of(sequence)), true};
+    Origin in_ram = {cache_find(tiers->ram, chain, rows, match_of(sequence)), true};
     Origin in_pool = {0};
     if (in_pool_too) {
         in_pool.checkpoint = cache_find(&tiers->device, chain, rows, match_of(sequence));
@@ -158,7 +158,7 @@ void checkpoints_keep_awaited(Tiers *tiers, const SequenceList *waiting)
     }
     for (; sequence; sequence = TAILQ_PREV(sequence, SequenceList, link)) {
         keep(&tiers->device, &sequence->awaited);
-        keep(&tiers->ram, &sequence->awaited);
+        keep(tiers->ram, &sequence->awaited);
     }
 }
 
@@ -244,7 +244,7 @@ void checkpoints_start(Tiers *tiers, Sequence *sequence, Origin origin)
     }
     if (origin.checkpoint && is_first_start && takes_snapshots(tiers)) {
         continue_conversation(&tiers->device, sequence, origin.checkpoint);
-        continue_conversation(&tiers->ram, sequence, origin.checkpoint);
+        continue_conversation(tiers->ram, sequence, origin.checkpoint);
     }
 }
 
@@ -265,7 +265,9 @@ static bool save_within(Tiers *tiers, Sequence *sequence, int rows, CheckpointKi
     Cache *cache = &tiers->device;
     bool fits = cache->options.snapshot_pages <= MAX(pages, 0);
     if (fits) {
-        tiers_offer(tiers, cache_save(cache, client_of(sequence), rows, label_of(sequence, kind)));
+        CachedPage *saved = cache_save(cache, client_of(sequence), rows, label_of(sequence, kind));
+        bool was_deferred = sequence->deferred_kind != CHECKPOINT_NONE;
+        tiers_offer(tiers, saved, was_deferred ? sequence->deferred_at : tiers->now);
     }
     return fits;
 }
@@ -282,6 +284,7 @@ static void save(Tiers *tiers, Sequence *sequence, int rows, CheckpointKind kind
     if (!save_within(tiers, sequence, rows, kind, spare_pages) && tiers_have_ram(tiers)) {
         sequence->deferred_kind = kind;
         sequence->deferred_rows = rows;
+        sequence->deferred_at = tiers->now;
     }
 }
 
@@ -323,7 +326,7 @@ static void relabel_progress(Tiers *tiers, Sequence *sequence, int rows)
     CachedPage *checkpoint = cache_find_key(&tiers->device, &key);
     if (checkpoint) {
         cache_label(&tiers->device, checkpoint, label_of(sequence, CHECKPOINT_RESPONSE));
-        tiers_offer(tiers, checkpoint);
+        tiers_offer(tiers, checkpoint, tiers->now);
     }
 }
 

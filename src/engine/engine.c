@@ -1,105 +1,82 @@
 /* Opening and closing an engine, and what other threads ask of it. */
-#include <errno.h>
 #include <stdlib.h>
-#include <sys/random.h>
 
 #include "base/memory.h"
 #include "engine/engine_internal.h"
 
-/* With the lock held. */
-static void announce(Engine *engine)
-{
-    engine->has_news = true;
-    pthread_cond_signal(&engine->wake);
-}
+static_assert((int)ENGINE_MAX_REPLICAS <= (int)ROUTER_MAX_REPLICAS, "a mark names any replica");
 
-static void on_errand_finished(void *context)
-{
-    Engine *engine = context;
-    pthread_mutex_lock(&engine->lock);
-    announce(engine);
-    pthread_mutex_unlock(&engine->lock);
-}
+/* ---- Opening and closing ---- */
 
-static bool open_storage(Engine *engine, Error *error)
+static bool open_ram(Engine *engine, const EngineOptions *options, Error *error)
 {
-    const EngineOptions *options = &engine->options;
-    if (!tiers_have_ram(scheduler_tiers(engine->scheduler))) {
+    pthread_mutex_init(&engine->ram_lock, NULL);
+    tiers_init_ram(&engine->ram, &options->cache);
+    if (engine->ram.options.disabled) {
         return true;
     }
-    StorageOptions storage = {
+    BackingOptions backing = {
         .device = options->device,
-        .places = options->places,
+        .page_bytes = options->places.page_bytes,
         .ram_pages = options->cache.ram_pages,
-        .max_blocks =
-            DIVIDE_UP(options->limits.positions, PAGE_TOKENS) + options->cache.snapshot_pages,
         .disk = options->disk,
         .log = options->log,
-        .wake = on_errand_finished,
-        .context = engine,
     };
-    engine->storage = storage_open(&storage, error);
-    return engine->storage != NULL;
+    engine->backing = backing_open(&backing, error);
+    return engine->backing != NULL;
 }
 
-static bool start_thread(Engine *engine, Error *error)
+static Router *make_router(const Engine *engine, const EngineOptions *options, int count)
 {
-    errno = pthread_create(&engine->thread, NULL, engine_main, engine);
-    return errno == 0 || error_errno(error, "cannot start the engine's thread");
-}
-
-/* Returns as engine_close(). The errand of a thread that is stuck belongs to the scheduler. */
-static bool engine_free(Engine *engine)
-{
-    bool has_ended = storage_close(engine->storage, 1);
-    if (has_ended) {
-        scheduler_free(engine->scheduler);
+    RouterOptions router = {.replicas = count, .shares_ram = engine->shares_ram};
+    for (int i = 0; !options->cache.disabled && i < count; i++) {
+        router.pages += options[i].cache.page_count;
     }
-    pthread_cond_destroy(&engine->became_idle);
-    pthread_cond_destroy(&engine->wake);
-    pthread_mutex_destroy(&engine->lock);
-    free(engine->ending);
-    free(engine->tickets);
-    free(engine);
-    return has_ended;
+    return router_new(&router);
+}
+
+Engine *engine_open_replicas(const EngineOptions *options, int count, Error *error)
+{
+    assert(count >= 1 && count <= ENGINE_MAX_REPLICAS);
+    Engine *engine = memory_new(1, sizeof *engine);
+    engine->replicas = memory_new(count, sizeof *engine->replicas);
+    engine->threads_left = count;
+    pthread_mutex_init(&engine->routing, NULL);
+    bool ok = open_ram(engine, options, error);
+    engine->shares_ram = engine->backing && count > 1;
+    engine->router = count > 1 ? make_router(engine, options, count) : NULL;
+    for (int i = 0; ok && i < count; i++) {
+        assert(digest_equal(&options[i].cache.identity, &options->cache.identity) &&
+               options[i].rules.max_model_len == options->rules.max_model_len);
+        Replica *replica = &engine->replicas[engine->replica_count++];
+        replica->engine = engine;
+        replica->index = i;
+        replica->options = options[i];
+        ok = replica_open(replica, error);
+    }
+    if (!ok) {
+        engine_close(engine);
+        return NULL;
+    }
+    return engine;
 }
 
 Engine *engine_open(const EngineOptions *options, Error *error)
 {
-    assert((int64_t)options->cache.page_count * PAGE_TOKENS >= options->rules.max_model_len);
-    uint64_t seed = 0;
-    if (getrandom(&seed, sizeof seed, 0) != sizeof seed) {
-        error_errno(error, "cannot get a random seed");
-        return NULL;
+    return engine_open_replicas(options, 1, error);
+}
+
+/* They write to the disk side by side, so that one deadline serves all. */
+static void end_threads(Engine *engine)
+{
+    for (int i = 0; i < engine->replica_count; i++) {
+        replica_stop(&engine->replicas[i], ENGINE_CLOSING, NULL);
     }
-    Engine *engine = memory_new(1, sizeof *engine);
-    engine->options = *options;
-    engine->seeds.seed = seed;
-    engine->idle = true;
-    engine->scheduler = scheduler_new(&(SchedulerOptions){
-        .limits = options->limits,
-        .cache = options->cache,
-        .fairness = options->fairness,
-        .steps_in_flight = options->device->steps_in_flight,
-        .last_request = random_next(&engine->seeds) >> 2,
-    });
-    engine->ticket_count = options->limits.sequences + ENGINE_MAX_WAITING;
-    engine->tickets = memory_new(engine->ticket_count, sizeof *engine->tickets);
-    engine->ending = memory_new(engine->ticket_count, sizeof *engine->ending);
-    STAILQ_INIT(&engine->arrivals);
-    STAILQ_INIT(&engine->free_tickets);
-    for (int i = 0; i < engine->ticket_count; i++) {
-        engine->tickets[i].engine = engine;
-        STAILQ_INSERT_TAIL(&engine->free_tickets, &engine->tickets[i], link);
+    for (int i = 0; i < engine->replica_count; i++) {
+        if (engine->replicas[i].has_thread) {
+            pthread_join(engine->replicas[i].thread, NULL);
+        }
     }
-    pthread_mutex_init(&engine->lock, NULL);
-    pthread_cond_init(&engine->wake, NULL);
-    pthread_cond_init(&engine->became_idle, NULL);
-    if (!open_storage(engine, error) || !start_thread(engine, error)) {
-        engine_free(engine);
-        return NULL;
-    }
-    return engine;
 }
 
 bool engine_close(Engine *engine)
@@ -107,165 +84,221 @@ bool engine_close(Engine *engine)
     if (!engine) {
         return true;
     }
-    pthread_mutex_lock(&engine->lock);
-    if (engine->state == ENGINE_RUNNING) {
-        engine->state = ENGINE_CLOSING;
-        announce(engine);
+    end_threads(engine);
+    bool has_ended = true;
+    for (int i = 0; i < engine->replica_count; i++) {
+        has_ended = replica_free(&engine->replicas[i]) && has_ended;
     }
-    pthread_mutex_unlock(&engine->lock);
-    pthread_join(engine->thread, NULL);
-    return engine_free(engine);
+    backing_close(engine->backing, !has_ended);
+    if (has_ended) {
+        cache_free(&engine->ram);
+    }
+    router_free(engine->router);
+    pthread_mutex_destroy(&engine->ram_lock);
+    pthread_mutex_destroy(&engine->routing);
+    free(engine->replicas);
+    free(engine);
+    return has_ended;
 }
 
 const RequestRules *engine_rules(const Engine *engine)
 {
-    return &engine->options.rules;
+    return &engine->replicas->options.rules;
 }
 
-/* With the lock held. */
-static bool has_room(const Engine *engine, Error *error)
+int engine_replica_count(const Engine *engine)
 {
-    if (engine->state == ENGINE_FAILED) {
-        *error = engine->failure;
-        return false;
-    }
-    if (engine->state == ENGINE_CLOSING) {
-        return error_set(error, ERROR_SYSTEM, "the engine is shutting down");
-    }
-    if (STAILQ_EMPTY(&engine->free_tickets)) {
-        return error_set(error, ERROR_BUSY, "the queue is full with %d requests; try again later",
-                         engine->ticket_count);
-    }
-    return true;
+    return engine->replica_count;
 }
 
-/* On the engine's thread. */
-static void forward_event(void *context, const Event *event)
-{
-    Ticket *ticket = context;
-    Listener listener = ticket->listener;
-    if (event->kind == EVENT_END) {
-        /* Freed first, so that a listener finds room for the request that follows this one. */
-        Engine *engine = ticket->engine;
-        pthread_mutex_lock(&engine->lock);
-        ticket->id = 0;
-        STAILQ_INSERT_HEAD(&engine->free_tickets, ticket, link);
-        pthread_mutex_unlock(&engine->lock);
-    }
-    listener.event(listener.context, event);
-}
+/* ---- Requests ---- */
 
-/* With the lock held. */
-static RequestId issue_ticket(Engine *engine, Sequence *sequence)
+static RequestId route(Engine *engine, Sequence *sequence, bool has_seed, Error *error)
 {
-    Ticket *ticket = STAILQ_FIRST(&engine->free_tickets);
-    STAILQ_REMOVE_HEAD(&engine->free_tickets, link);
-    ticket->id = ++engine->submitted * engine->ticket_count + (ticket - engine->tickets);
-    ticket->sequence = sequence;
-    ticket->cancelled = false;
-    ticket->listener = sequence->listener;
-    sequence->listener = (Listener){forward_event, ticket};
-    STAILQ_INSERT_TAIL(&engine->arrivals, ticket, link);
-    engine->idle = false;
-    announce(engine);
-    return ticket->id;
+    RoutedPrompt prompt = {&sequence->chain, sequence->prompt_length,
+                           sequence->boundaries[BOUNDARY_INSTRUCTIONS]};
+    ReplicaLoad loads[ENGINE_MAX_REPLICAS];
+    pthread_mutex_lock(&engine->routing);
+    for (int i = 0; i < engine->replica_count; i++) {
+        loads[i] = replica_load(&engine->replicas[i], sequence);
+    }
+    Placement placement = router_place(engine->router, prompt, loads);
+    bool moves = engine->shares_ram && placement.left != ROUTER_NO_REPLICA;
+    const Replica *left = moves ? &engine->replicas[placement.left] : NULL;
+    Replica *replica = &engine->replicas[placement.replica];
+    RequestId id = replica_submit(replica, sequence, has_seed, left, error);
+    pthread_mutex_unlock(&engine->routing);
+    return id;
 }
 
 RequestId engine_submit(Engine *engine, const Request *request, Listener listener, Error *error)
 {
-    if (!request_check(request, &engine->options.rules, error)) {
+    Replica *first = engine->replicas;
+    if (!request_check(request, &first->options.rules, error)) {
         return 0;
     }
-    Sequence *sequence = sequence_new(request, &engine->options.rules, listener);
-    if (!engine->options.cache.disabled) {
-        sequence_hash_prompt(sequence, engine->options.cache.identity, request->cache_salt);
+    Sequence *sequence = sequence_new(request, &first->options.rules, listener);
+    if (!first->options.cache.disabled) {
+        sequence_hash_prompt(sequence, first->options.cache.identity, request->cache_salt);
     }
-    pthread_mutex_lock(&engine->lock);
-    if (!request->has_seed) {
-        sequence->sample.seed = random_next(&engine->seeds);
-    }
-    RequestId id = has_room(engine, error) ? issue_ticket(engine, sequence) : 0;
-    pthread_mutex_unlock(&engine->lock);
+    RequestId id = engine->router ? route(engine, sequence, request->has_seed, error)
+                                  : replica_submit(first, sequence, request->has_seed, NULL, error);
     if (id == 0) {
         sequence_free(sequence);
     }
     return id;
 }
 
+int engine_replica_of(const Engine *engine, RequestId id)
+{
+    return (int)(id % engine->replica_count);
+}
+
 void engine_cancel(Engine *engine, RequestId id)
 {
-    Ticket *ticket = &engine->tickets[id % engine->ticket_count];
-    pthread_mutex_lock(&engine->lock);
+    Replica *replica = &engine->replicas[engine_replica_of(engine, id)];
+    Ticket *ticket = replica_ticket(replica, id);
+    pthread_mutex_lock(&replica->lock);
     if (id != 0 && ticket->id == id) {
         ticket->cancelled = true;
-        engine->has_cancels = true;
-        announce(engine);
+        replica->has_cancels = true;
+        replica_announce(replica);
     }
-    pthread_mutex_unlock(&engine->lock);
-}
-
-bool engine_healthy(Engine *engine, Error *error)
-{
-    pthread_mutex_lock(&engine->lock);
-    bool healthy = engine->state != ENGINE_FAILED;
-    if (!healthy) {
-        *error = engine->failure;
-    }
-    pthread_mutex_unlock(&engine->lock);
-    return healthy;
-}
-
-EngineStatistics engine_statistics(Engine *engine)
-{
-    pthread_mutex_lock(&engine->lock);
-    EngineStatistics statistics = engine->statistics;
-    pthread_mutex_unlock(&engine->lock);
-    return statistics;
+    pthread_mutex_unlock(&replica->lock);
 }
 
 bool engine_request_state(Engine *engine, RequestId id, RequestState *state)
 {
-    const Ticket *ticket = &engine->tickets[id % engine->ticket_count];
-    pthread_mutex_lock(&engine->lock);
+    Replica *replica = &engine->replicas[engine_replica_of(engine, id)];
+    const Ticket *ticket = replica_ticket(replica, id);
+    pthread_mutex_lock(&replica->lock);
     bool is_alive = id != 0 && ticket->id == id;
     if (is_alive) {
         *state = ticket->sequence->state;
     }
-    pthread_mutex_unlock(&engine->lock);
+    pthread_mutex_unlock(&replica->lock);
     return is_alive;
 }
 
-void engine_count_states(Engine *engine, int counts[REQUEST_STATE_COUNT])
+/* ---- Looking in ---- */
+
+bool engine_healthy(Engine *engine, Error *error)
 {
+    bool healthy = true;
+    for (int i = 0; healthy && i < engine->replica_count; i++) {
+        Replica *replica = &engine->replicas[i];
+        pthread_mutex_lock(&replica->lock);
+        healthy = replica->state != ENGINE_FAILED;
+        if (!healthy) {
+            *error = replica->failure;
+        }
+        pthread_mutex_unlock(&replica->lock);
+    }
+    return healthy;
+}
+
+EngineStatistics engine_replica_statistics(Engine *engine, int index)
+{
+    Replica *replica = &engine->replicas[index];
+    pthread_mutex_lock(&replica->lock);
+    EngineStatistics statistics = replica->statistics;
+    pthread_mutex_unlock(&replica->lock);
+    statistics.ram_pages = engine->ram_pages;
+    return statistics;
+}
+
+static void add_statistics(EngineStatistics *sum, EngineStatistics more)
+{
+    sum->steps += more.steps;
+    sum->generated_rows += more.generated_rows;
+    sum->prompt_rows += more.prompt_rows;
+    sum->preemptions += more.preemptions;
+    sum->running += more.running;
+    sum->waiting += more.waiting;
+    sum->used_pages += more.used_pages;
+    sum->idle_pages += more.idle_pages;
+    sum->contended_prefill_seconds += more.contended_prefill_seconds;
+    sum->contended_decode_seconds += more.contended_decode_seconds;
+    sum->tiers.restores += more.tiers.restores;
+    sum->tiers.restored_blocks += more.tiers.restored_blocks;
+    sum->tiers.restore_seconds += more.tiers.restore_seconds;
+    sum->tiers.disk_reads += more.tiers.disk_reads;
+    sum->tiers.disk_writes += more.tiers.disk_writes;
+    sum->tiers.disk_timeouts += more.tiers.disk_timeouts;
+    sum->tiers.dropped += more.tiers.dropped;
+}
+
+EngineStatistics engine_statistics(Engine *engine)
+{
+    EngineStatistics sum = engine_replica_statistics(engine, 0);
+    for (int i = 1; i < engine->replica_count; i++) {
+        add_statistics(&sum, engine_replica_statistics(engine, i));
+    }
+    return sum;
+}
+
+void engine_count_states(Engine *engine, int index, int counts[REQUEST_STATE_COUNT])
+{
+    Replica *replica = &engine->replicas[index];
     memset(counts, 0, REQUEST_STATE_COUNT * sizeof *counts);
-    pthread_mutex_lock(&engine->lock);
-    for (int i = 0; i < engine->ticket_count; i++) {
-        if (engine->tickets[i].id != 0) {
-            counts[engine->tickets[i].sequence->state]++;
+    pthread_mutex_lock(&replica->lock);
+    for (int i = 0; i < replica->ticket_count; i++) {
+        if (replica->tickets[i].id != 0) {
+            counts[replica->tickets[i].sequence->state]++;
         }
     }
-    pthread_mutex_unlock(&engine->lock);
+    pthread_mutex_unlock(&replica->lock);
 }
 
 EngineActivity engine_activity(Engine *engine)
 {
-    const char *what = engine->activity;
-    return (EngineActivity){what, engine->active_since};
+    EngineActivity longest = {0};
+    for (int i = 0; i < engine->replica_count; i++) {
+        const char *what = engine->replicas[i].activity;
+        double since = engine->replicas[i].active_since;
+        if (what && (!longest.what || since < longest.since)) {
+            longest = (EngineActivity){what, since, i};
+        }
+    }
+    return longest;
 }
+
+/* ---- For benchmarks ---- */
 
 void engine_hold_decoding(Engine *engine, bool hold)
 {
-    pthread_mutex_lock(&engine->lock);
-    engine->hold_decoding = hold;
-    announce(engine);
-    pthread_mutex_unlock(&engine->lock);
+    for (int i = 0; i < engine->replica_count; i++) {
+        Replica *replica = &engine->replicas[i];
+        pthread_mutex_lock(&replica->lock);
+        replica->hold_decoding = hold;
+        replica_announce(replica);
+        pthread_mutex_unlock(&replica->lock);
+    }
 }
 
+/* Returns how many requests they have ever had. */
+static uint64_t await_each_idle(Engine *engine)
+{
+    uint64_t submitted = 0;
+    for (int i = 0; i < engine->replica_count; i++) {
+        Replica *replica = &engine->replicas[i];
+        pthread_mutex_lock(&replica->lock);
+        while (!replica->idle) {
+            pthread_cond_wait(&replica->became_idle, &replica->lock);
+        }
+        submitted += replica->submitted;
+        pthread_mutex_unlock(&replica->lock);
+    }
+    return submitted;
+}
+
+/* One replica's listener may submit to another that was idle a moment ago. */
 void engine_wait_idle(Engine *engine)
 {
-    pthread_mutex_lock(&engine->lock);
-    while (!engine->idle) {
-        pthread_cond_wait(&engine->became_idle, &engine->lock);
+    uint64_t before = 0;
+    uint64_t submitted = await_each_idle(engine);
+    while (submitted != before) {
+        before = submitted;
+        submitted = await_each_idle(engine);
     }
-    pthread_mutex_unlock(&engine->lock);
 }

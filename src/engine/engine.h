@@ -1,5 +1,6 @@
-/* The engine: one thread that runs a scheduler's steps on a device. Any thread may call what is
- * here. Programs get their engine from engine/runtime.h. */
+/* The engine: one thread that runs a scheduler's steps on a device. Or several of these, its
+ * *replicas*, which share the RAM tier and the disk, and among which it deals the requests. Any
+ * thread may call what is here. Programs get their engine from engine/runtime.h. */
 #pragma once
 
 #include "base/log.h"
@@ -9,7 +10,8 @@
 #include "kernels/device.h"
 
 enum {
-    ENGINE_MAX_WAITING = 4096, /* requests held beyond max_num_seqs */
+    ENGINE_MAX_WAITING = 4096, /* requests that a replica holds beyond max_num_seqs */
+    ENGINE_MAX_REPLICAS = 64,
     ENGINE_FLUSH_SECONDS = 30, /* for writing to the disk on closing */
 };
 
@@ -24,13 +26,14 @@ typedef struct {
     int prompt_rows;
     int64_t context_tokens; /* in the cache of the sequences with generated rows, these included */
     int routed_experts;     /* as in StepResult */
+    int replica;
 } StepReport;
 
-/* Called on the engine's thread, with no lock held. Each may be NULL. */
+/* Called on a replica's thread, with no lock held. Each may be NULL. */
 typedef struct {
     /* When a step's result is in, before its events. */
     void (*step)(void *context, const StepReport *report);
-    /* Once, when the engine cannot go on, after every request has had its FINISH_ERROR. */
+    /* Once, when a replica cannot go on, after all replicas' requests have had FINISH_ERROR. */
     void (*failed)(void *context, const Error *error);
     void *context;
 } EngineObserver;
@@ -58,6 +61,9 @@ typedef struct {
 
 Engine *engine_open(const EngineOptions *options, Error *error);
 
+/* With options for each. Those differ only in device, places, limits, the pool's size and log. */
+Engine *engine_open_replicas(const EngineOptions *options, int count, Error *error);
+
 /* Ends every request with FINISH_CANCELLED before it returns, and writes to the disk what is only
  * in RAM. Takes NULL. Not for a listener. False means that a thread is stuck in the disk, which
  * must then never be closed. */
@@ -65,16 +71,21 @@ bool engine_close(Engine *engine);
 
 const RequestRules *engine_rules(const Engine *engine);
 
+int engine_replica_count(const Engine *engine);
+
 /* Checks the request, copies it and returns; its events may begin even before that. Returns 0, and
  * sends no event, for a bad request (ERROR_INVALID), a full queue (ERROR_BUSY) or an engine that
  * has failed (ERROR_SYSTEM). */
 RequestId engine_submit(Engine *engine, const Request *request, Listener listener, Error *error);
 
+/* The one that got the request. */
+int engine_replica_of(const Engine *engine, RequestId id);
+
 /* Returns at once. More tokens may still come before the EVENT_END. Does nothing to a request that
  * has ended. */
 void engine_cancel(Engine *engine, RequestId id);
 
-/* False, with the reason, once the engine has failed. */
+/* False, with the reason, once the engine has failed, as it does with any of its replicas. */
 bool engine_healthy(Engine *engine, Error *error);
 
 typedef struct {
@@ -86,7 +97,7 @@ typedef struct {
     int waiting;
     int used_pages;
     int idle_pages; /* that only checkpoints hold */
-    int ram_pages;  /* that are filled */
+    int ram_pages;  /* that are filled, by any replica */
 
     /* Of the steps during which prompts and streams competed. */
     double contended_prefill_seconds;
@@ -95,20 +106,24 @@ typedef struct {
     TierStatistics tiers;
 } EngineStatistics;
 
-/* As of the last step. */
+/* As of the last step: of all replicas together, and of one. */
 EngineStatistics engine_statistics(Engine *engine);
+EngineStatistics engine_replica_statistics(Engine *engine, int index);
 
 /* False for a request that has ended. */
 bool engine_request_state(Engine *engine, RequestId id, RequestState *state);
 
-void engine_count_states(Engine *engine, int counts[REQUEST_STATE_COUNT]);
+/* Of one replica. */
+void engine_count_states(Engine *engine, int index, int counts[REQUEST_STATE_COUNT]);
 
 typedef struct {
     const char *what; /* NULL while it waits for work */
     double since;     /* by clock_seconds() */
+    int replica;
 } EngineActivity;
 
-/* What the engine's thread is doing. It takes no lock, so it answers even if that is stuck. */
+/* What the thread is doing that has been at it longest. It takes no lock, so it answers even if
+ * that is stuck. */
 EngineActivity engine_activity(Engine *engine);
 
 /* For benchmarks. While held, each request stops after its first token, so that a batch can start

@@ -1,229 +1,334 @@
-/* The engine's thread: it takes news, plans steps, and passes on what they bring. */
+/* A replica's thread: it takes news, plans steps, and passes on what they bring. */
 #include "base/clock.h"
 #include "engine/engine_internal.h"
 
 #define POLL_SECONDS 0.05 /* while something waits that has a deadline */
+/* While a request that has moved here waits for its checkpoint to reach RAM, and for how long. */
+#define MOVE_POLL_SECONDS 0.002
+#define MOVE_SECONDS 10.0
 
 /* Also tells the scheduler the time. */
-static void begin_activity(Engine *engine, const char *what)
+static void begin_activity(Replica *replica, const char *what)
 {
     double now = clock_seconds();
-    scheduler_set_time(engine->scheduler, now);
-    atomic_store_explicit(&engine->active_since, now, memory_order_relaxed);
-    atomic_store_explicit(&engine->activity, what, memory_order_release);
+    scheduler_set_time(replica->scheduler, now);
+    atomic_store_explicit(&replica->active_since, now, memory_order_relaxed);
+    atomic_store_explicit(&replica->activity, what, memory_order_release);
 }
 
-/* With the lock held. */
-static void collect_news(Engine *engine)
+/* ---- What replicas share ---- */
+
+static void lock_ram(Replica *replica)
 {
-    while (!STAILQ_EMPTY(&engine->arrivals)) {
-        scheduler_add(engine->scheduler, STAILQ_FIRST(&engine->arrivals)->sequence);
-        STAILQ_REMOVE_HEAD(&engine->arrivals, link);
+    if (replica->engine->shares_ram) {
+        pthread_mutex_lock(&replica->engine->ram_lock);
     }
-    bool end_all = engine->state != ENGINE_RUNNING;
-    if (engine->has_cancels || end_all) {
-        for (int i = 0; i < engine->ticket_count; i++) {
-            const Ticket *ticket = &engine->tickets[i];
+}
+
+static void unlock_ram(Replica *replica)
+{
+    Engine *engine = replica->engine;
+    if (engine->backing) {
+        int filled = engine->ram.pool.used_count + engine->ram.pool.idle_count;
+        atomic_store_explicit(&engine->ram_pages, filled, memory_order_relaxed);
+    }
+    if (engine->shares_ram) {
+        pthread_mutex_unlock(&engine->ram_lock);
+    }
+}
+
+static void resume_pinning(Replica *replica)
+{
+    if (replica->has_paused_pinner) {
+        pinner_resume(replica->engine->backing->pinner);
+        replica->has_paused_pinner = false;
+    }
+}
+
+/* The next turn may be sent before its checkpoint is even saved, so this comes before any event. */
+static void warn_of_spills(Replica *replica)
+{
+    if (replica->engine->shares_ram) {
+        double now = scheduler_tiers(replica->scheduler)->now;
+        replica->unspilled_since = MIN(scheduler_unspilled_since(replica->scheduler), now);
+    }
+}
+
+static void tell_of_spills(Replica *replica)
+{
+    if (replica->engine->shares_ram) {
+        replica->unspilled_since = scheduler_unspilled_since(replica->scheduler);
+    }
+}
+
+/* With the lock held. A request that has moved here starts when all is in RAM that the replica
+ * which it left had saved by then. */
+static void check_movers(Replica *replica)
+{
+    double now = scheduler_tiers(replica->scheduler)->now;
+    replica->has_movers = false;
+    for (int i = 0; i < replica->ticket_count; i++) {
+        Ticket *ticket = &replica->tickets[i];
+        if (ticket->id != 0 && ticket->left) {
+            bool waits = ticket->left->unspilled_since <= ticket->moved_at &&
+                         now < ticket->moved_at + MOVE_SECONDS;
+            ticket->sequence->awaits_replica = waits;
+            ticket->left = waits ? ticket->left : NULL;
+            replica->has_movers = replica->has_movers || waits;
+        }
+    }
+}
+
+/* ---- News ---- */
+
+/* With the lock held. */
+static void collect_news(Replica *replica)
+{
+    while (!STAILQ_EMPTY(&replica->arrivals)) {
+        lock_ram(replica);
+        scheduler_add(replica->scheduler, STAILQ_FIRST(&replica->arrivals)->sequence);
+        unlock_ram(replica);
+        STAILQ_REMOVE_HEAD(&replica->arrivals, link);
+    }
+    if (replica->has_movers) {
+        check_movers(replica);
+    }
+    bool end_all = replica->state != ENGINE_RUNNING;
+    if (replica->has_cancels || end_all) {
+        for (int i = 0; i < replica->ticket_count; i++) {
+            const Ticket *ticket = &replica->tickets[i];
             if (ticket->id != 0 && (ticket->cancelled || end_all)) {
-                engine->ending[engine->ending_count++] = ticket->sequence;
+                replica->ending[replica->ending_count++] = ticket->sequence;
             }
         }
     }
-    scheduler_hold_decoding(engine->scheduler, engine->hold_decoding);
-    engine->has_cancels = false;
-    engine->has_news = false;
+    scheduler_hold_decoding(replica->scheduler, replica->hold_decoding);
+    replica->has_cancels = false;
+    replica->has_news = false;
 }
 
-static void end_collected(Engine *engine, FinishReason reason, const Error *error)
+static void end_collected(Replica *replica, FinishReason reason, const Error *error)
 {
-    for (int i = 0; i < engine->ending_count; i++) {
-        scheduler_end(engine->scheduler, engine->ending[i], reason, error);
+    for (int i = 0; i < replica->ending_count; i++) {
+        scheduler_end(replica->scheduler, replica->ending[i], reason, error);
     }
-    engine->ending_count = 0;
+    replica->ending_count = 0;
 }
 
 /* With the lock held, when the thread has nothing to do. */
-static void note_if_idle(Engine *engine)
+static void note_if_idle(Replica *replica)
 {
-    engine->statistics = scheduler_statistics(engine->scheduler);
-    bool has_work = engine->statistics.running + engine->statistics.waiting > 0 ||
-                    tiers_hold_pool(scheduler_tiers(engine->scheduler));
-    if (!has_work || engine->state == ENGINE_FAILED) {
-        engine->idle = true;
-        pthread_cond_broadcast(&engine->became_idle);
+    replica->statistics = scheduler_statistics(replica->scheduler);
+    bool has_work = replica->statistics.running + replica->statistics.waiting > 0 ||
+                    tiers_hold_pool(scheduler_tiers(replica->scheduler));
+    if (!has_work || replica->state == ENGINE_FAILED) {
+        replica->idle = true;
+        pthread_cond_broadcast(&replica->became_idle);
     }
 }
 
-/* With the lock held. An errand that is late brings no news, so the scheduler is asked again. */
-static void await_news(Engine *engine)
+/* With the lock held. An errand that is late brings no news, nor does room that another replica
+ * makes in RAM, so the scheduler is asked again. */
+static void await_news(Replica *replica)
 {
-    note_if_idle(engine);
-    begin_activity(engine, NULL);
-    if (engine->storage && (!engine->idle || engine->state == ENGINE_CLOSING)) {
-        struct timespec deadline = clock_deadline(CLOCK_MONOTONIC, POLL_SECONDS);
-        pthread_cond_clockwait(&engine->wake, &engine->lock, CLOCK_MONOTONIC, &deadline);
+    note_if_idle(replica);
+    begin_activity(replica, NULL);
+    if (replica->storage && (!replica->idle || replica->state == ENGINE_CLOSING)) {
+        double seconds = replica->has_movers ? MOVE_POLL_SECONDS : POLL_SECONDS;
+        struct timespec deadline = clock_deadline(CLOCK_MONOTONIC, seconds);
+        pthread_cond_clockwait(&replica->wake, &replica->lock, CLOCK_MONOTONIC, &deadline);
     } else {
-        pthread_cond_wait(&engine->wake, &engine->lock);
+        pthread_cond_wait(&replica->wake, &replica->lock);
     }
 }
 
-/* Returns false when the engine is closing; every request has then ended. */
-static bool take_news(Engine *engine, bool wait)
+/* Unless it returns ENGINE_RUNNING, every request has ended. */
+static EngineState take_news(Replica *replica, bool wait)
 {
-    pthread_mutex_lock(&engine->lock);
-    if (wait && !engine->has_news) {
-        await_news(engine);
+    pthread_mutex_lock(&replica->lock);
+    if (wait && !replica->has_news) {
+        await_news(replica);
     }
-    begin_activity(engine, "planning a step");
-    collect_news(engine);
-    engine->statistics = scheduler_statistics(engine->scheduler);
-    bool running = engine->state == ENGINE_RUNNING;
-    pthread_mutex_unlock(&engine->lock);
-    end_collected(engine, FINISH_CANCELLED, NULL);
-    return running;
+    begin_activity(replica, "planning a step");
+    collect_news(replica);
+    replica->statistics = scheduler_statistics(replica->scheduler);
+    EngineState state = replica->state;
+    pthread_mutex_unlock(&replica->lock);
+    if (state == ENGINE_FAILED) {
+        end_collected(replica, FINISH_ERROR, &replica->failure);
+    } else {
+        end_collected(replica, FINISH_CANCELLED, NULL);
+    }
+    return state;
 }
+
+/* ---- Steps and errands ---- */
 
 /* For a step that has just become the oldest in flight. */
-static void post_masks(Engine *engine)
+static void post_masks(Replica *replica)
 {
-    Device *device = engine->options.device;
-    begin_activity(engine, "computing the masks of grammars");
-    if (scheduler_write_masks(engine->scheduler, device)) {
+    Device *device = replica->options.device;
+    begin_activity(replica, "computing the masks of grammars");
+    if (scheduler_write_masks(replica->scheduler, device)) {
         device->methods->post_masks(device);
-        if (engine->storage) {
-            pinner_resume(storage_pinner(engine->storage));
-        }
+        resume_pinning(replica);
     }
 }
 
-static bool start_step(Engine *engine, const Step *step, Error *error)
+static bool start_step(Replica *replica, const Step *step, Error *error)
 {
-    if (scheduler_steps_in_flight(engine->scheduler) == 1) {
-        post_masks(engine);
-    } else if (step->counts.masks > 0 && engine->storage) {
-        begin_activity(engine, "waiting for RAM to be pinned");
-        pinner_pause(storage_pinner(engine->storage)); /* until they are posted */
+    if (scheduler_steps_in_flight(replica->scheduler) == 1) {
+        post_masks(replica);
+    } else if (step->counts.masks > 0 && replica->storage) {
+        begin_activity(replica, "waiting for RAM to be pinned");
+        pinner_pause(replica->engine->backing->pinner); /* until they are posted */
+        replica->has_paused_pinner = true;
     }
-    begin_activity(engine, "having the device run a step");
-    return engine->options.device->methods->submit(engine->options.device, step, error);
+    begin_activity(replica, "having the device run a step");
+    return replica->options.device->methods->submit(replica->options.device, step, error);
 }
 
-static bool finish_step(Engine *engine, Error *error)
+static bool finish_step(Replica *replica, Error *error)
 {
-    Device *device = engine->options.device;
+    Device *device = replica->options.device;
     StepResult result;
-    begin_activity(engine, "waiting for the device to finish a step");
+    begin_activity(replica, "waiting for the device to finish a step");
     if (!device->methods->wait(device, &result, error)) {
         return false;
     }
-    begin_activity(engine, "passing on a step's tokens");
-    const EngineObserver *observer = &engine->options.observer;
+    begin_activity(replica, "passing on a step's tokens");
+    const EngineObserver *observer = &replica->options.observer;
     if (observer->step) {
-        StepReport report = scheduler_report(engine->scheduler, &result);
+        StepReport report = scheduler_report(replica->scheduler, &result);
+        report.replica = replica->index;
         observer->step(observer->context, &report);
     }
-    scheduler_commit(engine->scheduler, &result);
-    if (scheduler_steps_in_flight(engine->scheduler) > 0) {
-        post_masks(engine);
+    warn_of_spills(replica);
+    scheduler_commit(replica->scheduler, &result);
+    if (scheduler_steps_in_flight(replica->scheduler) > 0) {
+        post_masks(replica);
     }
     return true;
 }
 
-static bool finish_errands(Engine *engine, Error *error)
+static bool finish_errands(Replica *replica, Error *error)
 {
     Errand *errand = NULL;
-    while (engine->storage) {
-        if (!storage_collect(engine->storage, &errand, error)) {
+    while (replica->storage) {
+        if (!storage_collect(replica->storage, &errand, error)) {
             return false;
         }
         if (!errand) {
             break;
         }
-        scheduler_finish_errand(engine->scheduler, errand);
+        lock_ram(replica);
+        scheduler_finish_errand(replica->scheduler, errand);
+        unlock_ram(replica);
     }
     return true;
 }
 
 /* Keeps the device as far ahead as it can go, and waits for a result only when no further step can
  * be planned. Returns false if the device fails. */
-static bool take_turn(Engine *engine, bool *nothing_to_do, Error *error)
+static bool take_turn(Replica *replica, bool *nothing_to_do, Error *error)
 {
-    Scheduler *scheduler = engine->scheduler;
-    if (!finish_errands(engine, error)) {
+    Scheduler *scheduler = replica->scheduler;
+    if (!finish_errands(replica, error)) {
         return false;
     }
+    lock_ram(replica);
     const Step *step = scheduler_plan(scheduler);
+    unlock_ram(replica);
+    tell_of_spills(replica);
     for (Errand *errand = NULL; (errand = scheduler_next_errand(scheduler));) {
-        storage_start(engine->storage, errand);
+        storage_start(replica->storage, errand);
     }
-    warnings_update(&engine->warnings, scheduler_statistics(scheduler), &engine->options.log);
+    warnings_update(&replica->warnings, scheduler_statistics(scheduler), &replica->options.log);
     *nothing_to_do = scheduler_steps_in_flight(scheduler) == 0;
-    return step ? start_step(engine, step, error) : *nothing_to_do || finish_step(engine, error);
+    return step ? start_step(replica, step, error) : *nothing_to_do || finish_step(replica, error);
 }
 
-static bool wind_down(Engine *engine, Error *error)
+/* ---- The end ---- */
+
+static bool owes_disk(Replica *replica)
 {
-    const Tiers *tiers = scheduler_tiers(engine->scheduler);
+    lock_ram(replica);
+    bool owes = tiers_owe_disk(scheduler_tiers(replica->scheduler));
+    unlock_ram(replica);
+    return owes;
+}
+
+static bool wind_down(Replica *replica, Error *error)
+{
     double deadline = clock_seconds() + ENGINE_FLUSH_SECONDS;
-    scheduler_flush(engine->scheduler);
+    scheduler_flush(replica->scheduler);
     bool nothing_to_do = false;
+    bool owes = false;
     /* The first turn saves what was waiting for room, which the tiers know nothing of yet. */
     do {
-        take_news(engine, nothing_to_do);
-        if (!take_turn(engine, &nothing_to_do, error)) {
+        take_news(replica, nothing_to_do);
+        if (!take_turn(replica, &nothing_to_do, error)) {
             return false;
         }
-    } while (scheduler_steps_in_flight(engine->scheduler) > 0 ||
-             (tiers_owe_disk(tiers) && clock_seconds() < deadline));
-    if (tiers_owe_disk(tiers)) {
-        log_line(&engine->options.log, LOG_WARNING,
+        owes = owes_disk(replica);
+    } while (scheduler_steps_in_flight(replica->scheduler) > 0 ||
+             (owes && clock_seconds() < deadline));
+    if (owes) {
+        log_line(&replica->options.log, LOG_WARNING,
                  "some checkpoints are lost, as --cache-dir did not take them within %d s",
                  ENGINE_FLUSH_SECONDS);
     }
     return true;
 }
 
-/* Returns true on closing, and false if the device fails. */
-static bool run_steps(Engine *engine, Error *error)
+/* Returns false if the device fails; true on closing, or when another replica's has failed. */
+static bool run_steps(Replica *replica, Error *error)
 {
     bool nothing_to_do = true;
-    while (take_news(engine, nothing_to_do)) {
-        if (!take_turn(engine, &nothing_to_do, error)) {
+    EngineState state = ENGINE_RUNNING;
+    while ((state = take_news(replica, nothing_to_do)) == ENGINE_RUNNING) {
+        if (!take_turn(replica, &nothing_to_do, error)) {
             return false;
         }
     }
-    return wind_down(engine, error);
+    return state == ENGINE_FAILED || wind_down(replica, error);
 }
 
-static void fail(Engine *engine, Error *error)
+static void fail(Replica *replica, Error *error)
 {
     error->kind = ERROR_SYSTEM;
     error->field[0] = '\0';
     error_prefix(error, "the engine has failed");
-    pthread_mutex_lock(&engine->lock);
-    engine->state = ENGINE_FAILED;
-    engine->failure = *error;
-    collect_news(engine);
-    pthread_mutex_unlock(&engine->lock);
-
-    log_line(&engine->options.log, LOG_ERROR, "%s", error->message);
-    end_collected(engine, FINISH_ERROR, error);
-    const EngineObserver *observer = &engine->options.observer;
-    if (observer->failed) {
-        observer->failed(observer->context, error);
+    Engine *engine = replica->engine;
+    for (int i = 0; i < engine->replica_count; i++) {
+        replica_stop(&engine->replicas[i], ENGINE_FAILED, error);
     }
+    pthread_mutex_lock(&replica->lock);
+    replica->state = ENGINE_FAILED; /* even if it was closing */
+    replica->failure = *error;
+    collect_news(replica);
+    pthread_mutex_unlock(&replica->lock);
+
+    log_line(&replica->options.log, LOG_ERROR, "%s", error->message);
+    end_collected(replica, FINISH_ERROR, error);
 }
 
-void *engine_main(void *context)
+void *replica_main(void *context)
 {
-    Engine *engine = context;
+    Replica *replica = context;
     pthread_setname_np(pthread_self(), "nybble-engine");
     Error error = {0};
-    if (!run_steps(engine, &error)) {
-        fail(engine, &error);
+    if (!run_steps(replica, &error)) {
+        fail(replica, &error);
     }
-    pthread_mutex_lock(&engine->lock);
-    note_if_idle(engine);
-    pthread_mutex_unlock(&engine->lock);
+    resume_pinning(replica); /* a failure may leave it paused, and other threads waiting */
+    const EngineObserver *observer = &replica->options.observer;
+    bool is_last = --replica->engine->threads_left == 0;
+    if (is_last && observer->failed && !engine_healthy(replica->engine, &error)) {
+        observer->failed(observer->context, &error);
+    }
+    pthread_mutex_lock(&replica->lock);
+    note_if_idle(replica);
+    pthread_mutex_unlock(&replica->lock);
     return NULL;
 }

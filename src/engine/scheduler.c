@@ -45,7 +45,7 @@ Scheduler *scheduler_new(const SchedulerOptions *options)
         fairness->prefill_share ? fairness->prefill_share : DEFAULT_PREFILL_SHARE;
     scheduler->pacer.max_rows = fairness->max_prefill_rows;
     scheduler->lanes = fairness->lanes ? fairness->lanes : LANES;
-    tiers_init(&scheduler->tiers, &options->cache, limits);
+    tiers_init(&scheduler->tiers, &options->cache, options->ram, limits);
     scheduler->free_slots = memory_new(limits.sequences, sizeof *scheduler->free_slots);
     for (int slot = limits.sequences - 1; slot >= 0; slot--) {
         scheduler->free_slots[scheduler->free_slot_count++] = slot;
@@ -228,13 +228,23 @@ void scheduler_free(Scheduler *scheduler)
 
 /* ---- Looking in ---- */
 
+double scheduler_unspilled_since(const Scheduler *scheduler)
+{
+    double since = tiers_unspilled_since(&scheduler->tiers);
+    const Sequence *sequence = NULL;
+    TAILQ_FOREACH (sequence, &scheduler->running, link) {
+        if (sequence->deferred_kind != CHECKPOINT_NONE) {
+            since = MIN(since, sequence->deferred_at);
+        }
+    }
+    return since;
+}
+
 EngineStatistics scheduler_statistics(const Scheduler *scheduler)
 {
     EngineStatistics statistics = scheduler->statistics;
     statistics.used_pages = scheduler->tiers.device.pool.used_count;
     statistics.idle_pages = scheduler->tiers.device.pool.idle_count;
-    statistics.ram_pages =
-        scheduler->tiers.ram.pool.used_count + scheduler->tiers.ram.pool.idle_count;
     statistics.tiers = scheduler->tiers.statistics;
     return statistics;
 }

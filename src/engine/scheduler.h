@@ -30,6 +30,10 @@ StepCounts scheduler_limits(int max_num_seqs, int max_num_batched_tokens, int ma
 typedef struct {
     StepCounts limits;
     CacheOptions cache;
+    /* From tiers_init_ram(), and borrowed. Where schedulers share it, they take turns in
+     * scheduler_add(), scheduler_plan(), scheduler_finish_errand() and scheduler_free(), of which
+     * none sends an event. */
+    Cache *ram;
     Fairness fairness;
     int steps_in_flight;
     uint64_t last_request; /* requests are numbered on from here */
@@ -75,6 +79,10 @@ void scheduler_finish_errand(Scheduler *scheduler, Errand *errand);
 /* From now on, all that is only in RAM is written to the disk. */
 void scheduler_flush(Scheduler *scheduler);
 
+/* As tiers_unspilled_since(), counting the checkpoints that still wait for room in the pool. */
+double scheduler_unspilled_since(const Scheduler *scheduler);
+
+/* But for ram_pages. */
 EngineStatistics scheduler_statistics(const Scheduler *scheduler);
 
 const Tiers *scheduler_tiers(const Scheduler *scheduler);

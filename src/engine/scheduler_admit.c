@@ -54,7 +54,7 @@ static bool is_ready(Scheduler *scheduler, Sequence *sequence, Origin origin)
     if (sequence->pending > 0) {
         return false;
     }
-    if (is_computed_by_another(scheduler, sequence, origin)) {
+    if (sequence->awaits_replica || is_computed_by_another(scheduler, sequence, origin)) {
         return hold(sequence, STATE_AWAITS_PREFIX);
     }
     if (sequence->claim.found.rows > 0) { /* reading it will evict from RAM */

@@ -54,9 +54,11 @@ typedef struct Sequence {
     int cached_tokens;
     CacheKey awaited; /* what it would have resumed from when it joined the queue */
     Claim claim;
+    bool awaits_replica; /* another one's checkpoints, which are on their way to RAM */
     /* A checkpoint that waits for room in the pool, while the sequence stands still. */
     CheckpointKind deferred_kind;
     int deferred_rows;
+    double deferred_at;
     bool has_ended; /* it keeps its slot and pages for that alone */
 
     /* Only for telling. Other threads read the state. */

@@ -18,7 +18,7 @@ static void counter(Exposition *out, const char *name, const char *help, uint64_
 static void write_queue(Exposition *out, const Metrics *metrics, const EngineStatistics *engine)
 {
     int states[REQUEST_STATE_COUNT];
-    engine_count_states(metrics->runtime->engine, states);
+    engine_count_states(metrics->runtime->engine, 0, states);
     int deferred = MIN(states[STATE_AWAITS_PREFIX] + states[STATE_AWAITS_DISK], engine->waiting);
     gauge(out, "vllm:num_requests_running", "Requests that have a slot.", engine->running);
     gauge(out, "vllm:num_requests_waiting", "Requests in the queue.", engine->waiting);

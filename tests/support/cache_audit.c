@@ -80,7 +80,7 @@ static void tally_errand(const Tiers *tiers, const Courier *courier, Tally *in_p
     if (errand->kind == ERRAND_SPILL) {
         tally_pin(&tiers->device, courier->source, in_pool);
     } else if (errand->kind == ERRAND_FETCH || errand->kind == ERRAND_WRITE) {
-        tally_pin(&tiers->ram, courier->source, in_ram);
+        tally_pin(tiers->ram, courier->source, in_ram);
     }
     if (errand->kind == ERRAND_SPILL || errand->kind == ERRAND_READ) {
         for (int block = 0; block < parcel->count; block++) {
@@ -125,7 +125,7 @@ static void check_cache(const Cache *cache, Tally *tallies)
 void cache_audit(const Tiers *tiers, const PageTable *const *tables, int table_count)
 {
     Tally *in_pool = memory_new(tiers->device.pool.first_untouched, sizeof *in_pool);
-    Tally *in_ram = memory_new(tiers->ram.pool.first_untouched, sizeof *in_ram);
+    Tally *in_ram = memory_new(tiers->ram->pool.first_untouched, sizeof *in_ram);
     for (int i = 0; i < table_count; i++) {
         tally_table(&tiers->device, tables[i], in_pool);
     }
@@ -139,5 +139,5 @@ void cache_audit(const Tiers *tiers, const PageTable *const *tables, int table_c
         }
     }
     check_cache(&tiers->device, in_pool);
-    check_cache(&tiers->ram, in_ram);
+    check_cache(tiers->ram, in_ram);
 }

@@ -4,6 +4,19 @@
 #define ROW_SECONDS 0.0002
 #define DOUBLING_POSITION 10000.0
 
+static void open_scheduler(FakeEngine *engine)
+{
+    tiers_init_ram(&engine->ram, &engine->options.cache);
+    engine->options.ram = &engine->ram;
+    engine->scheduler = scheduler_new(&engine->options);
+}
+
+static void free_scheduler(FakeEngine *engine)
+{
+    scheduler_free(engine->scheduler);
+    cache_free(&engine->ram);
+}
+
 void fake_engine_open(FakeEngine *engine, const SchedulerOptions *options, int disk_pages,
                       uint64_t seed)
 {
@@ -11,16 +24,16 @@ void fake_engine_open(FakeEngine *engine, const SchedulerOptions *options, int d
                         .steps_in_flight = options->steps_in_flight};
     *engine = (FakeEngine){
         .options = *options,
-        .scheduler = scheduler_new(options),
         .device = fake_device_open(&fake),
         .row_seconds = ROW_SECONDS,
     };
+    open_scheduler(engine);
     engine->storage = fake_storage_open(engine->device, &options->cache, disk_pages, seed);
 }
 
 void fake_engine_close(FakeEngine *engine)
 {
-    scheduler_free(engine->scheduler);
+    free_scheduler(engine);
     fake_storage_close(engine->storage);
     engine->device->methods->close(engine->device);
 }
@@ -31,9 +44,9 @@ void fake_engine_restart(FakeEngine *engine)
         fake_engine_finish_step(engine);
     }
     fake_storage_restart(engine->storage);
-    scheduler_free(engine->scheduler);
+    free_scheduler(engine);
     engine->options.last_request += 1000;
-    engine->scheduler = scheduler_new(&engine->options);
+    open_scheduler(engine);
 }
 
 void fake_engine_finish_errands(FakeEngine *engine)

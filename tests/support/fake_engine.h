@@ -9,6 +9,7 @@
 typedef struct {
     SchedulerOptions options;
     Scheduler *scheduler;
+    Cache ram;
     Device *device;
     FakeStorage *storage;
     double now;

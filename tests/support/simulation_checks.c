@@ -61,8 +61,8 @@ static const Tiers *tiers_of(const Simulation *simulation)
 static void check_nothing_is_lost(Simulation *simulation, const Client *client)
 {
     const Tiers *tiers = tiers_of(simulation);
-    if (!tiers_have_ram(tiers) || tiers->ram.pool.page_count != AMPLE_RAM ||
-        tiers->ram.pool.first_untouched == AMPLE_RAM || tiers->statistics.dropped > 0 ||
+    if (!tiers_have_ram(tiers) || tiers->ram->pool.page_count != AMPLE_RAM ||
+        tiers->ram->pool.first_untouched == AMPLE_RAM || tiers->statistics.dropped > 0 ||
         client->request.prompt_logprobs != STEP_NO_LOGPROBS) {
         return;
     }
@@ -208,7 +208,7 @@ static bool offer_waits_for_disk(const Tiers *tiers)
         return false;
     }
     int pages = DIVIDE_UP(tiers->offers[tiers->first_offer].checkpoint->end, PAGE_TOKENS);
-    return pages + tiers->ram.options.snapshot_pages <= cache_available_pages(&tiers->ram);
+    return pages + tiers->ram->options.snapshot_pages <= cache_available_pages(tiers->ram);
 }
 
 static void check_stream_excuse(Simulation *simulation, const Client *client, StepCounts step)

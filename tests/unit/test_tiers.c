@@ -372,7 +372,7 @@ static void turns_share_their_pages_in_ram(void **state)
     (void)state;
     Rig *rig = open_with_disk(200, false);
     const Call *turn = first_turn(rig);
-    const PagePool *ram = &scheduler_tiers(rig->engine.scheduler)->ram.pool;
+    const PagePool *ram = &scheduler_tiers(rig->engine.scheduler)->ram->pool;
     int before = ram->idle_count;
     assert_next_turn_resumes(rig, turn);
     assert_in_range(ram->idle_count - before, 1, 3 + 2 * SNAPSHOT);
