@@ -9,10 +9,11 @@ namespace
 constexpr int THREADS = 256;
 
 /* A block takes one row. Its vectors are counted through the queries, the keys and the values. */
-template <int WIDTH>
+template <typename Cache>
 __global__ void __launch_bounds__(THREADS)
     cache_kernel(const __grid_constant__ AttentionOp op, const Step *step, RowRange range)
 {
+    constexpr int WIDTH = Cache::WIDTH;
     constexpr int CHUNKS = WIDTH / 8;
     __shared__ float2 turns[WIDTH / 2];
     int row = range.first + blockIdx.x;
@@ -43,8 +44,10 @@ __global__ void __launch_bounds__(THREADS)
         if (is_query) {
             vector[chunk] = rotated;
         } else if (index < vectors) {
-            uint4 *cached = cached_vectors<WIDTH>(op, page, kv_head, side);
-            cached[position % PAGE_TOKENS * CHUNKS + chunk] = side == KEYS ? rotated : raw;
+            uint4 *cached = Cache::vectors(op, page, kv_head, side);
+            Cache::store(
+                &cached[position % PAGE_TOKENS * Cache::CHUNKS + chunk / Cache::CHUNK_OCTETS],
+                chunk, side == KEYS ? rotated : raw, Cache::scale(op, side));
         }
     }
 }
@@ -70,8 +73,8 @@ bool check_shape(const AttentionOp &op, Error *error)
 
 void fill_cache(CudaDevice *gpu, const AttentionOp &op, RowRange range)
 {
-    with_head_width(op, [&](auto width) {
-        launch(gpu, cache_kernel<decltype(width)::value>, {dim3(range.capacity), THREADS, 0}, op,
+    with_cache(op, [&](auto cache) {
+        launch(gpu, cache_kernel<decltype(cache)>, {dim3(range.capacity), THREADS, 0}, op,
                gpu->pass.step, range);
     });
 }

@@ -1,22 +1,16 @@
 /* What the attention kernels share: the layout of their operands, and one warp's flash attention.
- *
- * A layer's share of a page is [kv head][keys, values][64 positions][WIDTH] in BF16. */
+ */
 #pragma once
 
 #include <type_traits>
 
+#include "kernels/cuda/attention_cache.cuh"
 #include "kernels/cuda/rope.cuh"
-#include "kernels/cuda/vectors.cuh"
 
 enum {
     ATTENTION_WARPS = VECTOR_WARPS,
     ATTENTION_THREADS = VECTOR_THREADS,
     MMA_QUERIES = 16,
-};
-
-enum CacheSide {
-    KEYS,
-    VALUES,
 };
 
 void attend_generated(CudaDevice *gpu, const AttentionOp &op);
@@ -43,16 +37,22 @@ bool with_head_width(const AttentionOp &op, Run run)
     return true;
 }
 
+/* Calls `run` with the op's KvCache. */
+template <typename Run>
+void with_cache(const AttentionOp &op, Run run)
+{
+    with_head_width(op, [&](auto width) {
+        if (op.cache_scales.key > 0) {
+            run(KvCache<decltype(width)::value, FORMAT_E4M3>());
+        } else {
+            run(KvCache<decltype(width)::value, FORMAT_BF16>());
+        }
+    });
+}
+
 __host__ __device__ inline int heads_sharing(const AttentionOp &op)
 {
     return op.shape.heads / op.shape.kv_heads;
-}
-
-template <int WIDTH>
-__device__ inline uint4 *cached_vectors(const AttentionOp &op, int page, int kv_head, int side)
-{
-    return reinterpret_cast<uint4 *>(paged_log_page(op.cache, page)) +
-           (2 * kv_head + side) * PAGE_TOKENS * (WIDTH / 8);
 }
 
 template <int WIDTH>
@@ -199,7 +199,7 @@ struct Flash {
     }
 };
 
-template <int WIDTH, int TILES>
+template <typename Cache, int WIDTH, int TILES>
 __device__ inline void store_queries(const AttentionOp &op,
                                      const Flash<WIDTH, TILES, PAGE_TOKENS> &flash, int head,
                                      int first_row, int end_row)
@@ -209,7 +209,7 @@ __device__ inline void store_queries(const AttentionOp &op,
         int tile = i / 2;
         int query = i % 2;
         int row = first_row + 8 * i + quad_index();
-        float scale = 1.0F / flash.total(tile, query);
+        float scale = Cache::scale(op, VALUES) / flash.total(tile, query);
         if (row >= end_row) {
             continue;
         }
@@ -228,14 +228,14 @@ __device__ inline void store_queries(const AttentionOp &op,
 }
 
 /* Starts copying one side of a tile's page number `index`, if the tile attends to that page. */
-template <int WIDTH>
-__device__ inline void fetch_page(Vectors<WIDTH, PAGE_TOKENS> &to, const PromptTile &tile,
-                                  int index, const uint4 *from)
+template <typename Cache, typename Destination>
+__device__ inline void fetch_page(Destination &&to, const PromptTile &tile, int index,
+                                  const uint4 *from)
 {
     int last_page = tile.position / PAGE_TOKENS;
     if (index >= 0 && index < last_page) {
-        to.fetch(from, WIDTH / 8, PAGE_TOKENS); /* a constant count is much cheaper */
+        to.fetch(from, Cache::CHUNKS, PAGE_TOKENS); /* a constant count is much cheaper */
     } else if (index == last_page) {
-        to.fetch(from, WIDTH / 8, tile.position % PAGE_TOKENS + tile.count);
+        to.fetch(from, Cache::CHUNKS, tile.position % PAGE_TOKENS + tile.count);
     }
 }

@@ -8,13 +8,14 @@
 namespace
 {
 
-template <int WIDTH>
+template <typename Cache>
 struct Pages {
+    static constexpr int WIDTH = Cache::WIDTH;
     static constexpr int CHUNKS = WIDTH / 8;
     static constexpr int VECTORS_A_PASS = ATTENTION_THREADS / CHUNKS;
     static constexpr int FRESH_PASSES = DIVIDE_UP(STEP_MAX_GENERATED_RUN, VECTORS_A_PASS);
-    static constexpr int SPAN = SPAN_KEYS<WIDTH>;
-    using Span = typename RowShared<WIDTH>::Span;
+    static constexpr int SPAN = SPAN_KEYS<Cache>;
+    using Span = typename RowShared<Cache>::Span;
 
     const AttentionOp &op;
     const int32_t *pages;
@@ -34,10 +35,10 @@ struct Pages {
     {
         int first = span * (SPAN / PAGE_TOKENS);
         int second = min(first + 1, (length - 1) / PAGE_TOKENS);
-        const uint4 *low = cached_vectors<WIDTH>(op, pages[first], heads.kv_head, side);
-        const uint4 *high = cached_vectors<WIDTH>(op, pages[second], heads.kv_head, side);
+        const uint4 *low = Cache::vectors(op, pages[first], heads.kv_head, side);
+        const uint4 *high = Cache::vectors(op, pages[second], heads.kv_head, side);
         to.gather(old_length - span * SPAN, [&](size_t key) {
-            return (key < PAGE_TOKENS ? low : high) + key % PAGE_TOKENS * CHUNKS;
+            return (key < PAGE_TOKENS ? low : high) + key % PAGE_TOKENS * Cache::CHUNKS;
         });
     }
 
@@ -47,22 +48,25 @@ struct Pages {
         if (span < old_length / SPAN) {
             return;
         }
-        int chunk = threadIdx.x % CHUNKS;
+        int octet = threadIdx.x % CHUNKS;
+        int chunk = octet / Cache::CHUNK_OCTETS;
+        float scale = Cache::scale(op, side);
 #pragma unroll
         for (int pass = 0; pass < FRESH_PASSES; pass++) {
             int position = old_length + vector_in(pass);
             if (position < length && position / SPAN == span) {
-                *staged.at(position % SPAN, chunk) = fresh[side][pass];
+                Cache::store(staged.at(position % SPAN, chunk), octet, fresh[side][pass], scale);
                 if (position == length - 1 && heads.leads) {
-                    uint4 *cached = cached_vectors<WIDTH>(op, own_page, heads.kv_head, side);
-                    cached[position % PAGE_TOKENS * CHUNKS + chunk] = fresh[side][pass];
+                    uint4 *cached = Cache::vectors(op, own_page, heads.kv_head, side);
+                    Cache::store(&cached[position % PAGE_TOKENS * Cache::CHUNKS + chunk], octet,
+                                 fresh[side][pass], scale);
                 }
             }
         }
         __syncthreads();
     }
 
-    __device__ void compute_turns(RowShared<WIDTH> &shared) const
+    __device__ void compute_turns(RowShared<Cache> &shared) const
     {
         int pairs = op.rope.width / 2;
         for (int i = threadIdx.x; i < (length - old_length) * pairs; i += ATTENTION_THREADS) {
@@ -73,7 +77,7 @@ struct Pages {
     }
 
     /* Leaves the queries in shared memory, and the fresh keys and values in registers. */
-    __device__ void prepare_inputs(RowShared<WIDTH> &shared, const HeadRotator<WIDTH> &rotator)
+    __device__ void prepare_inputs(RowShared<Cache> &shared, const HeadRotator<WIDTH> &rotator)
     {
         constexpr int PASSES = MMA_QUERIES / VECTORS_A_PASS;
         int chunk = threadIdx.x % CHUNKS;
@@ -109,12 +113,12 @@ struct Pages {
     }
 };
 
-template <int WIDTH>
-__global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<WIDTH>)
+template <typename Cache>
+__global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<Cache::WIDTH>)
     attend_kernel(const __grid_constant__ AttentionOp op, const Step *step, Partials partials)
 {
     extern __shared__ uint4 shared_memory[];
-    auto &shared = *reinterpret_cast<RowShared<WIDTH> *>(shared_memory);
+    auto &shared = *reinterpret_cast<RowShared<Cache> *>(shared_memory);
     int row = blockIdx.z;
     bool present = row < step->counts.generated_rows;
     StepRow mine = step_rows(step)[present ? row : 0];
@@ -123,7 +127,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<WIDTH>)
         return;
     }
     StepSequence sequence = step_sequences(step)[mine.sequence];
-    Pages<WIDTH> source = {
+    Pages<Cache> source = {
         .op = op,
         .pages = step_pages(step) + sequence.first_page,
         .heads = HeadSet(op),
@@ -132,9 +136,9 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<WIDTH>)
         .old_length = mine.position - (row - sequence.first_row),
         .own_page = step_pages(step)[sequence.first_page + mine.position / PAGE_TOKENS],
     };
-    RowAttention<WIDTH, Pages<WIDTH>> attention = {op, shared, source, source.heads, row, SPLITS};
+    RowAttention<Cache, Pages<Cache>> attention = {op, shared, source, source.heads, row, SPLITS};
     attention.start(blockIdx.x);
-    HeadRotator<WIDTH> rotator(op.query_norm, op.key_norm, op.rope);
+    HeadRotator<Cache::WIDTH> rotator(op.query_norm, op.key_norm, op.rope);
     source.compute_turns(shared);
     wait_for_input();
 
@@ -226,10 +230,10 @@ void attend_generated(CudaDevice *gpu, const AttentionOp &op)
 {
     Scratch scratch = {gpu};
     Partials partials = take_partials(&scratch, op);
-    with_head_width(op, [&](auto width) {
-        constexpr int WIDTH = decltype(width)::value;
-        Grid grid = {split_blocks(gpu, op), ATTENTION_THREADS, sizeof(RowShared<WIDTH>)};
-        launch(gpu, attend_kernel<WIDTH>, grid, op, gpu->pass.step, partials);
+    with_cache(op, [&](auto cache) {
+        using Cache = decltype(cache);
+        Grid grid = {split_blocks(gpu, op), ATTENTION_THREADS, sizeof(RowShared<Cache>)};
+        launch(gpu, attend_kernel<Cache>, grid, op, gpu->pass.step, partials);
     });
     merge_splits(gpu, op, partials);
 }

@@ -2,7 +2,8 @@
  *
  * A block takes the queries of one tile for two heads that share their keys, a head for each
  * consumer, and walks the sequence's pages in order. A stage is one page's keys and the values of
- * the page before, so a consumer starts both products at once, and then takes its softmax. */
+ * the page before, so a consumer starts both products at once, and then takes its softmax.
+ * Stages are BF16, so the producer widens an FP8 cache for both consumers. */
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/hopper.cuh"
 
@@ -16,7 +17,24 @@ struct Shared {
     Page queries[CONSUMERS];
     Page stages[STAGES][2];
     Ring<STAGES> ring;
+
+    __device__ Page *stage(int filling)
+    {
+        return stages[filling % STAGES];
+    }
 };
+
+/* Codes are asked for this many fillings early, and land beside the ring. */
+template <typename Cache>
+constexpr int FILLINGS_AHEAD = Cache::IS_FP8 ? Shared<Cache::WIDTH>::STAGES / 2 : 0;
+
+template <typename Cache>
+struct SharedWithCodes : Shared<Cache::WIDTH> {
+    alignas(128) Vectors<Cache::WIDTH, PAGE_TOKENS> codes[FILLINGS_AHEAD<Cache>]; /* both sides' */
+};
+
+template <typename Cache>
+using SharedFor = std::conditional_t<Cache::IS_FP8, SharedWithCodes<Cache>, Shared<Cache::WIDTH>>;
 
 /* With an odd number of heads to a key, the last block does its one head twice. */
 __device__ int head_of(const AttentionOp &op, int consumer)
@@ -25,27 +43,44 @@ __device__ int head_of(const AttentionOp &op, int consumer)
     return blockIdx.y * sharing + min(blockIdx.x * CONSUMERS + consumer, sharing - 1);
 }
 
-template <int WIDTH>
+template <typename Cache>
 __device__ void produce(const AttentionOp &op, PromptTile tile, const int32_t *pages,
-                        Shared<WIDTH> &shared)
+                        SharedFor<Cache> &shared)
 {
+    constexpr int WIDTH = Cache::WIDTH;
+    constexpr int AHEAD = FILLINGS_AHEAD<Cache>;
     int last_page = tile.position / PAGE_TOKENS;
     for (int i = 0; i < CONSUMERS; i++) {
         shared.queries[i].fetch(query_vector<WIDTH>(op, tile.first_row, head_of(op, i)),
                                 op.qkv.width / 8, tile.count);
     }
     int page_of[2] = {}; /* by side */
-    for (int filling = 0; filling <= last_page + 1; filling++) {
+    for (int asked = 0; asked <= last_page + 1 + AHEAD; asked++) {
+        int filling = asked - AHEAD;
         page_of[VALUES] = page_of[KEYS];
-        page_of[KEYS] = pages[min(filling, last_page)];
-        shared.ring.await_empty(filling);
+        page_of[KEYS] = pages[min(asked, last_page)];
+        if (filling >= 0) {
+            shared.ring.await_empty(filling);
+        }
 #pragma unroll
         for (int side = KEYS; side <= VALUES; side++) {
-            fetch_page<WIDTH>(shared.stages[filling % Shared<WIDTH>::STAGES][side], tile,
-                              filling - side,
-                              cached_vectors<WIDTH>(op, page_of[side], blockIdx.y, side));
+            const uint4 *from = Cache::vectors(op, page_of[side], blockIdx.y, side);
+            if constexpr (Cache::IS_FP8) {
+                Landing<WIDTH> landing = {shared.codes[asked % AHEAD], side};
+                if (filling >= 0) {
+                    landing.template widen<2 * AHEAD - 1>(shared.stage(filling)[side]);
+                }
+                fetch_page<Cache>(landing, tile, asked - side, from);
+                commit_copies();
+            } else {
+                fetch_page<Cache>(shared.stage(filling)[side], tile, asked - side, from);
+            }
         }
-        shared.ring.fill(filling);
+        if constexpr (!Cache::IS_FP8) {
+            shared.ring.fill(filling);
+        } else if (filling >= 0) {
+            shared.ring.fill_now(filling);
+        }
     }
     finish_copies();
 }
@@ -96,7 +131,7 @@ struct Consumer {
     template <bool SCORES, bool ACCUMULATES>
     __device__ void multiply(Shared<WIDTH> &shared, int filling)
     {
-        Page *stage = shared.stages[filling % Shared<WIDTH>::STAGES];
+        Page *stage = shared.stage(filling);
         shared.ring.await_full(filling);
         pin_registers(flash.sums[0]);
         pin_registers(weights);
@@ -124,7 +159,7 @@ struct Consumer {
     }
 };
 
-template <int WIDTH>
+template <typename Cache, int WIDTH>
 __device__ void consume(const AttentionOp &op, PromptTile tile, Shared<WIDTH> &shared, int index)
 {
     int last_page = tile.position / PAGE_TOKENS;
@@ -139,41 +174,41 @@ __device__ void consume(const AttentionOp &op, PromptTile tile, Shared<WIDTH> &s
 
     consumer.template multiply<true, false>(shared, 0);
     for (int page = 1; page <= last_page; page++) {
-        consumer.weigh(op.softmax_scale);
+        consumer.weigh(Cache::softmax_scale(op));
         consumer.template multiply<true, true>(shared, page);
     }
     consumer.flash.mask(tile.position % PAGE_TOKENS + my_query, 1);
-    consumer.weigh(op.softmax_scale);
+    consumer.weigh(Cache::softmax_scale(op));
     consumer.template multiply<false, true>(shared, last_page + 1);
     if (blockIdx.x * CONSUMERS + index < heads_sharing(op)) {
-        store_queries(op, consumer.flash, head_of(op, index), tile.first_row + my_query,
-                      tile.first_row + tile.count);
+        store_queries<Cache>(op, consumer.flash, head_of(op, index), tile.first_row + my_query,
+                             tile.first_row + tile.count);
     }
 }
 
-template <int WIDTH>
+template <typename Cache>
 __device__ void run_block(const AttentionOp &op, const Step *step, PromptTile tile)
 {
     extern __shared__ __align__(PANEL_ALIGNMENT) uint4 panels[];
-    auto &shared = *reinterpret_cast<Shared<WIDTH> *>(panels);
+    auto &shared = *reinterpret_cast<SharedFor<Cache> *>(panels);
     const int32_t *pages = step_pages(step) + step_sequences(step)[tile.sequence].first_page;
     shared.ring.open(0);
     wait_for_input();
     int index = consumer_index();
     if (index < 0) {
         become_producer();
-        produce(op, tile, pages, shared);
+        produce<Cache>(op, tile, pages, shared);
     } else {
         become_consumer();
-        consume(op, tile, shared, index);
+        consume<Cache>(op, tile, shared, index);
     }
 }
 
-template <int WIDTH>
+template <typename Cache>
 __global__ void __launch_bounds__(HOPPER_THREADS, 1)
     hopper_kernel(const __grid_constant__ AttentionOp op, const Step *step, const PromptTile *tiles)
 {
-    HOPPER_ONLY(run_block<WIDTH>(op, step, tiles[blockIdx.z]));
+    HOPPER_ONLY(run_block<Cache>(op, step, tiles[blockIdx.z]));
 }
 
 } // namespace
@@ -182,9 +217,9 @@ void attend_hopper(CudaDevice *gpu, const AttentionOp &op)
 {
     const Pass &pass = gpu->pass;
     dim3 blocks(DIVIDE_UP(heads_sharing(op), CONSUMERS), op.shape.kv_heads, pass.prompt_tile_count);
-    with_head_width(op, [&](auto width) {
-        constexpr int WIDTH = decltype(width)::value;
-        launch(gpu, hopper_kernel<WIDTH>, {blocks, HOPPER_THREADS, sizeof(Shared<WIDTH>)}, op,
+    with_cache(op, [&](auto cache) {
+        using Cache = decltype(cache);
+        launch(gpu, hopper_kernel<Cache>, {blocks, HOPPER_THREADS, sizeof(SharedFor<Cache>)}, op,
                pass.step, pass.prompt_tiles);
     });
 }

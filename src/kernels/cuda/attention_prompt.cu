@@ -19,10 +19,35 @@ struct Shared {
     Page values;
 };
 
-template <int WIDTH>
+/* A side of a page on its way into shared memory, where it is BF16 whatever the cache's format. */
+template <typename Cache>
+struct Arrival {
+    Vectors<Cache::WIDTH, PAGE_TOKENS> &to;
+
+    __device__ void start(const PromptTile &tile, int index, const uint4 *from) const
+    {
+        if constexpr (Cache::IS_FP8) {
+            fetch_page<Cache>(Landing<Cache::WIDTH>{to, 0}, tile, index, from);
+        } else {
+            fetch_page<Cache>(to, tile, index, from);
+        }
+        commit_copies();
+    }
+
+    __device__ void await() const
+    {
+        if constexpr (Cache::IS_FP8) {
+            Landing<Cache::WIDTH>{to, 0}.template widen<0>(to);
+        }
+        await_copies<0>();
+    }
+};
+
+template <typename Cache>
 __global__ void __launch_bounds__(ATTENTION_THREADS, 2)
     attend_kernel(const __grid_constant__ AttentionOp op, const Step *step, const PromptTile *tiles)
 {
+    constexpr int WIDTH = Cache::WIDTH;
     constexpr int HEADS = BLOCK_HEADS<WIDTH>;
     extern __shared__ uint4 shared_memory[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(shared_memory);
@@ -47,29 +72,27 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, 2)
         shared.queries[i].fetch(query_vector<WIDTH>(op, tile.first_row, head_of(i)),
                                 op.qkv.width / 8, tile.count);
     }
-    auto fetch = [&](typename Shared<WIDTH>::Page &to, int side, int index) {
-        fetch_page<WIDTH>(to, tile, index, cached_vectors<WIDTH>(op, page, kv_head, side));
-        commit_copies();
-    };
-    fetch(shared.keys, KEYS, 0);
+    Arrival<Cache> keys = {shared.keys};
+    Arrival<Cache> values = {shared.values};
+    keys.start(tile, 0, Cache::vectors(op, page, kv_head, KEYS));
 
     Flash<WIDTH, HEADS, PAGE_TOKENS> flash;
     flash.reset();
     for (int index = 0; index <= last_page; index++) {
-        await_copies<0>();
-        fetch(shared.values, VALUES, index);
+        keys.await();
+        values.start(tile, index, Cache::vectors(op, page, kv_head, VALUES));
         page = pages[min(index + 1, last_page)];
         flash.score(shared.queries[my_head], my_query, shared.keys, 0);
-        await_copies<0>();
-        fetch(shared.keys, KEYS, index + 1);
+        values.await();
+        keys.start(tile, index + 1, Cache::vectors(op, page, kv_head, KEYS));
         if (index == last_page) {
             flash.mask(offset + my_query, 1);
         }
-        flash.accumulate(shared.values, 0, op.softmax_scale);
+        flash.accumulate(shared.values, 0, Cache::softmax_scale(op));
     }
     if (blockIdx.x * HEADS + my_head < sharing) {
-        store_queries(op, flash, head_of(my_head), tile.first_row + my_query,
-                      tile.first_row + tile.count);
+        store_queries<Cache>(op, flash, head_of(my_head), tile.first_row + my_query,
+                             tile.first_row + tile.count);
     }
 }
 
@@ -78,11 +101,12 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, 2)
 void attend_prompt(CudaDevice *gpu, const AttentionOp &op)
 {
     const Pass &pass = gpu->pass;
-    with_head_width(op, [&](auto width) {
-        constexpr int WIDTH = decltype(width)::value;
+    with_cache(op, [&](auto cache) {
+        constexpr int WIDTH = decltype(cache)::WIDTH;
         dim3 blocks(DIVIDE_UP(heads_sharing(op), BLOCK_HEADS<WIDTH>), op.shape.kv_heads,
                     pass.prompt_tile_count);
-        launch(gpu, attend_kernel<WIDTH>, {blocks, ATTENTION_THREADS, sizeof(Shared<WIDTH>)}, op,
-               pass.step, pass.prompt_tiles);
+        launch(gpu, attend_kernel<decltype(cache)>,
+               {blocks, ATTENTION_THREADS, sizeof(Shared<WIDTH>)}, op, pass.step,
+               pass.prompt_tiles);
     });
 }

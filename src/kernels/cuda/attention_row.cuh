@@ -1,9 +1,9 @@
 /* Attention for one row at a time, whose time is that of reading the cache.
  *
  * A block takes one row and one KV head. The query heads that share it are the MMA's 16 rows. The
- * row's keys are a list, cut into spans of 128, or of 64 for the widest heads. Shared memory holds
- * a span's keys and its values, and each is refilled while the other is used. Each warp attends to
- * a quarter of every span.
+ * row's keys are a list, cut into spans of 128, or of 64 for the widest heads in BF16. Shared
+ * memory holds a span's keys and its values as the cache has them, and each is refilled while the
+ * other is used. Each warp attends to a quarter of every span.
  *
  * A generated row's keys are dealt to many blocks: 128 at a time, in turn, among 32 splits. That
  * depends on nothing but the list's length, and a second kernel merges the splits in order.
@@ -21,8 +21,8 @@ enum {
     DEAL_KEYS = 128,
 };
 
-template <int WIDTH>
-constexpr int SPAN_KEYS = WIDTH <= 128 ? DEAL_KEYS : DEAL_KEYS / 2;
+template <typename Cache>
+constexpr int SPAN_KEYS = Cache::CHUNKS <= 16 ? DEAL_KEYS : DEAL_KEYS / 2;
 
 /* A softmax over some of the keys, for each [row][head][split]. */
 struct Partials {
@@ -72,9 +72,10 @@ struct HeadSet {
     }
 };
 
-template <int WIDTH>
+template <typename Cache>
 struct RowShared {
-    using Span = Vectors<WIDTH, SPAN_KEYS<WIDTH>>;
+    static constexpr int WIDTH = Cache::WIDTH;
+    using Span = typename Cache::template Stored<SPAN_KEYS<Cache>>;
 
     union {
         Span buffers[2]; /* by side */
@@ -91,15 +92,16 @@ struct RowShared {
 template <int WIDTH>
 constexpr int ROW_BLOCKS_RESIDENT = WIDTH <= 128 ? 3 : 2;
 
-template <int WIDTH, typename Source>
+template <typename Cache, typename Source>
 struct RowAttention {
-    static constexpr int SPAN = SPAN_KEYS<WIDTH>;
+    static constexpr int WIDTH = Cache::WIDTH;
+    static constexpr int SPAN = SPAN_KEYS<Cache>;
     static constexpr int DEAL = DEAL_KEYS / SPAN;
     static constexpr int WARP_KEYS = SPAN / ATTENTION_WARPS;
     static constexpr int CHUNKS = WIDTH / 8;
 
     const AttentionOp &op;
-    RowShared<WIDTH> &shared;
+    RowShared<Cache> &shared;
     Source &source;
     HeadSet heads;
     int row;
@@ -147,8 +149,9 @@ struct RowAttention {
             consume(span, next, KEYS,
                     [&](auto &keys) { flash.score(shared.queries, 0, keys, first_key); });
             flash.mask(source.length - 1 - span * SPAN - first_key, 0);
-            consume(span, next, VALUES,
-                    [&](auto &values) { flash.accumulate(values, first_key, op.softmax_scale); });
+            consume(span, next, VALUES, [&](auto &values) {
+                flash.accumulate(values, first_key, Cache::softmax_scale(op));
+            });
         }
     }
 
@@ -190,7 +193,8 @@ struct RowAttention {
             for (int warp = 0; warp < ATTENTION_WARPS; warp++) {
                 float weight = fast_exp2(shared.warp_scales[warp][head].x - merged.x);
                 merged.y = fmaf(weight, shared.warp_scales[warp][head].y, merged.y);
-                add_scaled(sum, load_octet(&shared.warp_sums[warp][head][column]), weight);
+                add_scaled(sum, load_octet(&shared.warp_sums[warp][head][column]),
+                           weight * Cache::scale(op, VALUES));
             }
             store(heads.first + head, column, sum, merged);
         }

@@ -6,9 +6,9 @@
 namespace
 {
 
-template <int WIDTH>
+template <typename Cache>
 struct ChosenGroups {
-    using Span = typename RowShared<WIDTH>::Span;
+    using Span = typename RowShared<Cache>::Span;
 
     const AttentionOp &op;
     const int32_t *groups;
@@ -17,11 +17,10 @@ struct ChosenGroups {
 
     __device__ void fetch(Span &to, int span, int side) const
     {
-        to.gather(length - span * SPAN_KEYS<WIDTH>, [&](int key) {
-            unsigned group = groups[(span * SPAN_KEYS<WIDTH> + key) / unsigned(INDEX_GROUP)];
+        to.gather(length - span * SPAN_KEYS<Cache>, [&](int key) {
+            unsigned group = groups[(span * SPAN_KEYS<Cache> + key) / unsigned(INDEX_GROUP)];
             unsigned in_page = group % PAGE_GROUPS * INDEX_GROUP + key % unsigned(INDEX_GROUP);
-            return cached_vectors<WIDTH>(op, group / PAGE_GROUPS, kv_head, side) +
-                   in_page * Span::CHUNKS;
+            return Cache::vectors(op, group / PAGE_GROUPS, kv_head, side) + in_page * Cache::CHUNKS;
         });
     }
 
@@ -31,14 +30,15 @@ struct ChosenGroups {
 };
 
 /* Generated rows run on the grid of split_blocks(), and prompt rows on (rows, head sets). */
-template <int WIDTH, bool PROMPT>
-__global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<WIDTH>)
+template <typename Cache, bool PROMPT>
+__global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<Cache::WIDTH>)
     attend_kernel(const __grid_constant__ AttentionOp op, const Step *step, RowRange range,
                   const int32_t *choices, Partials partials)
 {
+    constexpr int WIDTH = Cache::WIDTH;
     extern __shared__ uint4 shared_memory[];
     __shared__ int32_t groups[ROUND_UP(CHOICES_A_ROW, DEAL_KEYS / INDEX_GROUP)]; /* whole spans */
-    auto &shared = *reinterpret_cast<RowShared<WIDTH> *>(shared_memory);
+    auto &shared = *reinterpret_cast<RowShared<Cache> *>(shared_memory);
     int row = range.first + (PROMPT ? blockIdx.x : blockIdx.z);
     int split = PROMPT ? 0 : blockIdx.x;
     int length = row < *range.end ? list_length(op, step_rows(step)[row].position) : 0;
@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<WIDTH>)
     }
     __syncthreads();
 
-    ChosenGroups<WIDTH> source = {op, groups, heads.kv_head, length};
-    RowAttention<WIDTH, ChosenGroups<WIDTH>> attention = {
+    ChosenGroups<Cache> source = {op, groups, heads.kv_head, length};
+    RowAttention<Cache, ChosenGroups<Cache>> attention = {
         op, shared, source, heads, row, PROMPT ? 1 : SPLITS,
     };
     attention.start(split);
@@ -76,18 +76,18 @@ void attend_sparse(CudaDevice *gpu, const AttentionOp &op)
     fill_cache(gpu, op, pass.all);
     const int32_t *choices = choose_groups(&scratch, op);
     Partials partials = take_partials(&scratch, op);
-    with_head_width(op, [&](auto width) {
-        constexpr int WIDTH = decltype(width)::value;
-        Grid grid = {{}, ATTENTION_THREADS, sizeof(RowShared<WIDTH>)};
+    with_cache(op, [&](auto cache) {
+        using Cache = decltype(cache);
+        Grid grid = {{}, ATTENTION_THREADS, sizeof(RowShared<Cache>)};
         if (pass.generated.capacity > 0) {
             grid.blocks = split_blocks(gpu, op);
-            launch(gpu, attend_kernel<WIDTH, false>, grid, op, pass.step, pass.generated, choices,
+            launch(gpu, attend_kernel<Cache, false>, grid, op, pass.step, pass.generated, choices,
                    partials);
             merge_splits(gpu, op, partials);
         }
         if (pass.prompt.capacity > 0) {
             grid.blocks = dim3(pass.prompt.capacity, head_sets(op));
-            launch(gpu, attend_kernel<WIDTH, true>, grid, op, pass.step, pass.prompt, choices,
+            launch(gpu, attend_kernel<Cache, true>, grid, op, pass.step, pass.prompt, choices,
                    partials);
         }
     });

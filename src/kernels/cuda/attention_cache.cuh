@@ -1,0 +1,168 @@
+/* The two formats of attention's cache. A layer's share of a page is
+ * [kv head][keys, values][64 positions][CHUNKS of 16 bytes].
+ *
+ * In BF16, a chunk is an octet of channels. In E4M3 it is two octets, one in its even bytes and the
+ * next in its odd bytes. ldmatrix then gives a lane just the codes that its operands of an MMA are
+ * made of, whether it transposes them or not. Codes are widened exactly, and their scales are left
+ * to the softmax and to the output. */
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/cuda/vectors.cuh"
+
+enum CacheSide {
+    KEYS,
+    VALUES,
+};
+
+__device__ inline uint8_t nearest_code(float value)
+{
+#if __CUDA_ARCH__ >= 890
+    uint16_t codes;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(codes) : "f"(value));
+    return codes & 0xFF;
+#else
+    return e4m3_from_float(value);
+#endif
+}
+
+/* A word's even E4M3 codes, or its odd ones, as a pair of BF16 numbers. */
+__device__ inline uint32_t widen_codes(uint32_t codes, int odd)
+{
+    constexpr uint32_t TWO_TO_THE_120 = 0x7B807B80; /* between the formats' exponent biases */
+    uint32_t extended;                              /* each code, under eight copies of its sign */
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(codes), "r"(odd ? 0xB391 : 0xA280));
+    return multiply_pairs(extended << 4 & 0x87F087F0, TWO_TO_THE_120);
+}
+
+/* Vectors of E4M3 codes in shared memory, widened on their way into an MMA. The two operands are
+ * those of Vectors<WIDTH, ROWS>, so they count in octets. */
+template <int WIDTH, int ROWS>
+struct CodeVectors : Vectors<WIDTH / 2, ROWS> {
+    __device__ uint4 as_right(int row, int octet)
+    {
+        uint2 codes = load_two_fragments(this->at(row + lane_index() % 16, octet / 2));
+        return {widen_codes(codes.x, 0), widen_codes(codes.x, 1), widen_codes(codes.y, 0),
+                widen_codes(codes.y, 1)};
+    }
+
+    __device__ uint4 as_columns(int row, int octet)
+    {
+        uint2 codes = load_two_fragments_transposed(this->at(row + lane_index() % 16, octet / 2));
+        return {widen_codes(codes.x, 0), widen_codes(codes.y, 0), widen_codes(codes.x, 1),
+                widen_codes(codes.y, 1)};
+    }
+};
+
+template <int HEAD_WIDTH, Format FORMAT>
+struct KvCache {
+    static constexpr int WIDTH = HEAD_WIDTH;
+    static constexpr bool IS_FP8 = FORMAT == FORMAT_E4M3;
+    static constexpr int CHUNK_OCTETS = IS_FP8 ? 2 : 1;
+    static constexpr int CHUNKS = WIDTH / 8 / CHUNK_OCTETS;
+
+    /* Vectors in shared memory, as the cache has them. */
+    template <int ROWS>
+    using Stored = std::conditional_t<IS_FP8, CodeVectors<WIDTH, ROWS>, Vectors<WIDTH, ROWS>>;
+
+    __device__ static uint4 *vectors(const AttentionOp &op, int page, int kv_head, int side)
+    {
+        return reinterpret_cast<uint4 *>(paged_log_page(op.cache, page)) +
+               (2 * kv_head + side) * PAGE_TOKENS * CHUNKS;
+    }
+
+    __device__ static float scale(const AttentionOp &op, int side)
+    {
+        if constexpr (IS_FP8) {
+            return side == KEYS ? op.cache_scales.key : op.cache_scales.value;
+        } else {
+            return 1.0F;
+        }
+    }
+
+    __device__ static float softmax_scale(const AttentionOp &op)
+    {
+        return op.softmax_scale * scale(op, KEYS);
+    }
+
+    /* Puts a vector's octet number `octet`, given in BF16, into the chunk that holds it. */
+    __device__ static void store(uint4 *chunk, int octet, uint4 bits, float scale)
+    {
+        if constexpr (IS_FP8) {
+            Octet wide = unpack_octet(bits);
+            float inverse = 1.0F / scale;
+#pragma unroll
+            for (int i = 0; i < 8; i++) {
+                /* The quotient that a division gives, without the branch that each one has. */
+                float rough = wide.values[i] * inverse;
+                float quotient = fmaf(fmaf(-rough, scale, wide.values[i]), inverse, rough);
+                reinterpret_cast<uint8_t *>(chunk)[2 * i + octet % 2] = nearest_code(quotient);
+            }
+        } else {
+            *chunk = bits;
+        }
+    }
+};
+
+/* For prompts, where many warps use each key: four warps copy a page's codes to shared memory, and
+ * widen them there once. A thread widens the chunks that it has copied, so it waits for no other.
+ * They land in the places of their own octets, so a page can be widened where it lies. Codes fill
+ * only one `half` of those places, and another page's may land in the other. */
+template <int WIDTH>
+struct Landing {
+    using Page = Vectors<WIDTH, PAGE_TOKENS>;
+    static constexpr int CHUNKS = WIDTH / 16;
+    static constexpr int ROWS_A_PASS = VECTOR_THREADS / CHUNKS;
+
+    Page &room;
+    int half;
+
+    __device__ static unsigned first_row()
+    {
+        return threadIdx.x % VECTOR_THREADS / CHUNKS;
+    }
+
+    /* Which of its two octets a thread takes `turn`-th, so that eight threads share no bank. */
+    __device__ static int odd_in(int turn)
+    {
+        return threadIdx.x % CHUNKS / 4 % 2 ^ turn;
+    }
+
+    __device__ static uint4 *place(Page &page, int rows, int turn)
+    {
+        return page.at(first_row(), 2 * (threadIdx.x % CHUNKS) + odd_in(turn)) +
+               Page::offset(rows, 0);
+    }
+
+    /* As Vectors::fetch(). */
+    __device__ void fetch(const uint4 *from, size_t stride, int count) const
+    {
+#pragma unroll
+        for (int rows = 0; rows < PAGE_TOKENS; rows += ROWS_A_PASS) {
+            copy_async(place(room, rows, half),
+                       from + (size_t{first_row()} + rows) * stride + threadIdx.x % CHUNKS,
+                       static_cast<int>(first_row()) < count - rows);
+        }
+    }
+
+    /* Waits for this thread's copies, but for its newest PENDING groups, and widens them. */
+    template <int PENDING>
+    __device__ void widen(Page &to) const
+    {
+        uint4 codes[PAGE_TOKENS / ROWS_A_PASS];
+        await_own_copies<PENDING>();
+#pragma unroll
+        for (int rows = 0; rows < PAGE_TOKENS; rows += ROWS_A_PASS) {
+            codes[rows / ROWS_A_PASS] = *place(room, rows, half);
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * PAGE_TOKENS / ROWS_A_PASS; i++) {
+            uint4 chunk = codes[i / 2];
+            int odd = odd_in(i % 2);
+            *place(to, i / 2 * ROWS_A_PASS,
+                   i % 2) = {widen_codes(chunk.x, odd), widen_codes(chunk.y, odd),
+                             widen_codes(chunk.z, odd), widen_codes(chunk.w, odd)};
+        }
+    }
+};
