@@ -22,6 +22,7 @@ int command_eval(const Options *options)
         .reference = flags->reference,
         .reference_quantization = flags->reference_quantization,
         .reference_dtype = flags->reference_dtype,
+        .reference_prefill_activations = flags->reference_prefill_activations,
     };
     EvalReport report;
     if (!eval_run(&options->runtime, &plan, &report, &error)) {

@@ -133,6 +133,8 @@ const Flag FLAGS[] = {
      EVAL, FIELD(eval.reference_quantization), .value = {value_choice, .choices = "nvfp4|mxfp4|mxfp8"}},
     {"--reference-dtype", "TYPE", "--dtype, for the reference",
      EVAL, FIELD(eval.reference_dtype), .value = {value_choice, .choices = "auto|float32"}},
+    {"--reference-prefill-activations", "BITS", "The same flag, for the reference",
+     EVAL, FIELD(eval.reference_prefill_activations), .value = {value_choice, .choices = "16|8|4"}},
 
     {"--quantization", "FORMAT", "Quantize the 16-bit projections",
      CONVERT, FIELD(runtime.quantization), {value_choice, .choices = "nvfp4|mxfp4|mxfp8"}, .alias = "-q"},
@@ -161,6 +163,9 @@ const Flag FLAGS[] = {
     {"--kv-cache-dtype", "TYPE", "fp8 halves the cache of keys and values, on the CPU",
      WITH_MODEL, FIELD(runtime.kv_cache_dtype),
      .value = {value_choice, .choices = "auto|bfloat16|float16|fp8|fp8_e4m3"}},
+    {"--prefill-activations", "BITS", "Of prompt rows in FP4 experts; fewer are faster on a GPU",
+     WITH_MODEL, FIELD(runtime.prefill_activations), {value_choice, .choices = "16|8|4"},
+     .fallback = "16"},
     {"--chat-template", "FILE", "A Jinja file, or a template's text, in place of the model's",
      SERVE | CHAT, FIELD(runtime.chat_template), .value = {.read = value_name}},
     {"--default-chat-template-kwargs", "JSON", "Variables for the template; a request's own win",

@@ -72,6 +72,7 @@ typedef struct {
     const char *reference;
     const char *reference_quantization;
     const char *reference_dtype;
+    const char *reference_prefill_activations;
 } EvalFlags;
 
 typedef struct {

@@ -23,6 +23,7 @@ typedef struct {
     const char *load_format;           /* auto, safetensors or dummy */
     const char *dtype;                 /* auto, float32, bfloat16 or float16 (also float, half) */
     const char *kv_cache_dtype;        /* auto or fp8, or one of their other names */
+    const char *prefill_activations;   /* 16, 8 or 4 */
     const char *device;                /* auto, cpu or cuda; tests may ask for reference */
     const char *chat_template;         /* a file, or the template's own text */
     const char *const *module_formats; /* each is PATTERN=FORMAT */

@@ -69,6 +69,13 @@ static const Menu CACHE_DTYPES = {
     {{"auto", false}, {"bfloat16", false}, {"float16", false}, {"fp8", true}, {"fp8_e4m3", true}},
 };
 
+static const Menu PREFILL_WIDTHS = {
+    "prefill_activations",
+    "--prefill-activations",
+    "16, 8 or 4",
+    {{"16", 0}, {"8", 8}, {"4", 4}},
+};
+
 /* The value says whether the weights are made up. */
 static const Menu LOAD_FORMATS = {
     "load_format",
@@ -171,6 +178,8 @@ bool settings_read(const RuntimeOptions *options, Settings *settings, Error *err
         !choose(&CACHE_WRITES, options->cache_writes, &on_evict, error) ||
         !runtime_device_options(options, &settings->device, error) ||
         !choose(&CACHE_DTYPES, options->kv_cache_dtype, &fp8_cache, error) ||
+        !choose(&PREFILL_WIDTHS, options->prefill_activations, &settings->load.prefill_bits,
+                error) ||
         !choose(&LOAD_FORMATS, options->load_format, &dummy, error)) {
         return false;
     }

@@ -88,6 +88,9 @@ typedef struct {
     /* Waits for the oldest step in flight. The result is valid until the next submit(). */
     bool (*wait)(Device *device, StepResult *result, Error *error);
 
+    /* NULL on a device whose ops take no Narrowing; see device_narrows(). */
+    bool (*narrows)(Device *device, int bits, Error *error);
+
     /* Times a large read of the device's memory, in bytes a second. */
     bool (*measure_bandwidth)(Device *device, double *bandwidth, Error *error);
 } DeviceMethods;
@@ -116,6 +119,14 @@ struct Device {
 static inline Format attention_cache_format(const Device *device, CacheScales scales)
 {
     return scales.key > 0 ? FORMAT_E4M3 : device->cache_format;
+}
+
+/* Whether a model may have a Narrowing of so many bits, and if not, why. Ask before plan(). */
+static inline bool device_narrows(Device *device, int bits, Error *error)
+{
+    return device->methods->narrows
+               ? device->methods->narrows(device, bits, error)
+               : error_set(error, ERROR_INVALID, "%s has no kernels for it", device->name);
 }
 
 /* Counted from 1, as in a StepSample. */

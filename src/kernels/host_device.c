@@ -172,6 +172,14 @@ void host_refuse(HostDevice *host, const char *format, ...)
     }
 }
 
+bool host_narrows(Device *device, int bits, Error *error)
+{
+    (void)device;
+    (void)bits;
+    (void)error;
+    return true;
+}
+
 bool host_plan(Device *device, Program program, StepCounts limits, Error *error)
 {
     HostDevice *host = host_device(device);

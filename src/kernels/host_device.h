@@ -80,6 +80,7 @@ bool host_copy(Device *device, void *to, const void *from, size_t bytes, Error *
 bool host_transfer(Device *device, const Move *moves, int count, Error *error);
 bool host_pin(Device *device, void *memory, size_t bytes);
 void host_unpin(Device *device, void *memory);
+bool host_narrows(Device *device, int bits, Error *error);
 bool host_plan(Device *device, Program program, StepCounts limits, Error *error);
 bool host_prepare(Device *device, Error *error);
 bool host_submit(Device *device, const Step *step, Error *error);

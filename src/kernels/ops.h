@@ -85,6 +85,13 @@ typedef struct {
     Rows output;
 } LookupOp;
 
+/* Rounds the prompt rows that meet FP4 weights to fewer bits, as narrow.h says. Generated rows are
+ * left as they are. A zeroed one does nothing. */
+typedef struct {
+    int bits;          /* 0, 8, or with NVFP4 weights 4 */
+    float input_scale; /* at 4 bits: the largest magnitude that is expected, over 6 * 448 */
+} Narrowing;
+
 /* output = matrix * norm(input) + bias, then the gate if the matrix is gated. */
 typedef struct {
     Input input;
@@ -93,6 +100,7 @@ typedef struct {
     Output output;     /* a gated matrix writes the activation format, and does not add */
     /* Output row i is for the step's sample i, and has the arithmetic of a generated row. */
     bool samples_only;
+    Narrowing narrowing; /* not with samples_only */
 } LinearOp;
 
 /* Rotate-half RoPE: channels i and i + width / 2 of a head turn by the FP32 product
@@ -252,6 +260,9 @@ typedef struct {
     const Matrix *shared_gate_up;
     const Matrix *shared_down;
     Output output; /* FP32 */
+    /* Of both products of the routed experts. At 4 bits, `down` has a scale for each expert. */
+    Narrowing narrowing;
+    const float *down_input_scales;
 } MoeOp;
 
 /* Closes a step: fills an outcome for each sample, and puts sampled tokens in their slots. */

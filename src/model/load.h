@@ -3,6 +3,7 @@
 
 #include "model/family.h"
 #include "model/model.h"
+#include "weights/checkpoint.h"
 #include "weights/recipe.h"
 
 #define LOAD_JOB "Loading weights"
@@ -44,6 +45,10 @@ bool load_choose_format(const Load *load, Weight *weight, PartIndex index, Forma
 
 /* Says what it costs if the device lacks a format. Call it once every format is chosen. */
 void load_report_widening(const Load *load);
+
+/* Gives weights their Narrowing, and says which got one. Call it once every format is chosen.
+ * Without a checkpoint, it makes up the input scales. */
+bool load_choose_narrowing(const Load *load, Checkpoint *checkpoint, Error *error);
 
 /* Makes a host table of the token embeddings, if the options ask for it and that saves memory. Call
  * it once the head's tie is settled. */

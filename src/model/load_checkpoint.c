@@ -233,6 +233,7 @@ bool reader_find_all(const Reader *reader, Error *error)
     }
     skip_unused_parts(reader);
     return reader_find_cache_scales(reader, error) &&
+           load_choose_narrowing(reader->load, reader->checkpoint, error) &&
            checkpoint_check_all_used(reader->checkpoint, error);
 }
 

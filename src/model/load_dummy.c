@@ -177,6 +177,9 @@ bool load_dummy(const Load *load, Format plain, Error *error)
         total += stored_bytes(&weight->shape);
     }
     load_report_widening(load);
+    if (!load_choose_narrowing(load, NULL, error)) {
+        return false;
+    }
 
     uint64_t done = 0;
     uint64_t seed = 0;

@@ -59,6 +59,9 @@ typedef struct {
     const char *const *module_formats; /* each is PATTERN=FORMAT; the last that matches holds */
     size_t module_format_count;
 
+    int prefill_bits; /* 8 or 4 for the prompt rows of routed experts; 0 leaves them as they are */
+    bool narrows_dense; /* for measuring: in a dense model, the feed-forwards stand in for those */
+
     bool dummy;                 /* seeded random weights, from config.json alone */
     bool fp8_cache;             /* for attention's keys and values, on a device that has one */
     bool embeddings_on_host;    /* look tokens up in the checkpoint's files; changes no result */

@@ -118,6 +118,7 @@ void parameters_free(Parameters *parameters, Device *device)
         for (Weight *weight = parameters->weights; weight; weight = weight->next) {
             device->methods->matrix_destroy(device, weight->matrix);
             device->methods->release(device, weight->bias);
+            device->methods->release(device, weight->input_scales);
         }
         for (Vector *vector = parameters->vectors; vector; vector = vector->next) {
             device->methods->release(device, vector->values);

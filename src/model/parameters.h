@@ -56,6 +56,8 @@ struct Weight {
     Weight *rest;   /* the parts that loading had to split off, if any; it is also `next` */
     Matrix *matrix; /* NULL if it is on the host, and while it is tied: see weight_matrix() */
     float *bias;    /* on the device; NULL if there is none */
+    Narrowing narrowing;
+    float *input_scales; /* on the device: NULL, or the narrowing's for each expert */
     Weight *next;
 };
 
@@ -177,6 +179,7 @@ static inline LinearOp weight_linear(const Weight *weight, Input input, Output o
         .matrix = weight_matrix(weight),
         .bias = weight->bias,
         .output = output,
+        .narrowing = weight->narrowing,
     };
 }
 

@@ -100,6 +100,7 @@ static const DeviceMethods cpu_methods = {
     .submit = host_submit,
     .post_masks = host_post_masks,
     .wait = host_wait,
+    .narrows = host_narrows,
     .measure_bandwidth = cpu_measure_bandwidth,
 };
 

@@ -38,6 +38,8 @@ void cpu_linear(Device *device, const LinearOp *op)
         .bias = op->bias,
         .output = op->output,
         .sources = sources,
+        .narrowing = op->narrowing,
+        .generated_rows = host->counts.generated_rows,
     };
     product_plan(&product, cpu, rows);
     if (!host_begin(host)) {

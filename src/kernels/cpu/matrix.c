@@ -58,7 +58,7 @@ Matrix *cpu_matrix_create(Device *device, const MatrixShape *shape, Error *error
     if (!block) {
         return NULL;
     }
-    CpuMatrix *matrix = memory_new(1, sizeof *matrix);
+    CpuMatrix *matrix = memory_new(1, sizeof *matrix + shape->experts);
     *matrix = (CpuMatrix){
         .matrix = {.shape = *shape, .bytes = bytes},
         .panels_per_expert = panels_per_expert,
@@ -154,6 +154,11 @@ bool cpu_matrix_write(Device *device, Matrix *matrix, const MatrixPiece *piece, 
     }
     assert(first_row % PANEL_ROWS == 0);
 
+    if (format_is_fp4(shape->format)) {
+        uint8_t *largest = &((CpuMatrix *)matrix)->largest_scales[piece->expert];
+        uint8_t of_piece = narrow_largest_scale(&piece->stored);
+        *largest = MAX(*largest, of_piece);
+    }
     Repacking job = {.matrix = cpu_matrix(matrix), .stored = &piece->stored};
     job.first_panel =
         (size_t)piece->expert * job.matrix->panels_per_expert + first_row / PANEL_ROWS;
@@ -224,13 +229,17 @@ bool cpu_matrix_randomize(Device *device, Matrix *matrix, uint64_t seed, float d
                           Error *error)
 {
     (void)error;
+    RandomBits scales = random_formats[matrix->shape.format].scales;
+    memset(((CpuMatrix *)matrix)->largest_scales, (uint8_t)(scales.kept | scales.forced),
+           matrix->shape.experts);
     Randomizing job = {.matrix = cpu_matrix(matrix), .seed = seed, .deviation = deviation};
     thread_pool_run(cpu_device(device)->pool, matrix->shape.experts * job.matrix->panels_per_expert,
                     randomize_panel, &job);
     return true;
 }
 
-void panel_widen_fp4(const CpuMatrix *matrix, size_t panel, int first_column, float *widened)
+void panel_widen_fp4(const CpuMatrix *matrix, size_t panel, int first_column, bool to_e4m3,
+                     float *widened)
 {
     Format format = matrix->matrix.shape.format;
     const uint8_t *values = panel_values(matrix, panel);
@@ -245,6 +254,13 @@ void panel_widen_fp4(const CpuMatrix *matrix, size_t panel, int first_column, fl
                 widened[(word + i) * PANEL_ROWS + row] =
                     e2m1_to_float(fp4_code_at(values, first_code + i)) * scale;
             }
+        }
+    }
+    if (to_e4m3) {
+        uint8_t largest = matrix->largest_scales[panel / matrix->panels_per_expert];
+        float factor = narrow_weight_factor(fp4_scale_to_float(format, largest));
+        for (int i = 0; i < MATRIX_COLUMN_UNIT * PANEL_ROWS; i++) {
+            widened[i] = narrow_weight(widened[i], factor);
         }
     }
 }

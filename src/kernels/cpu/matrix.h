@@ -9,9 +9,10 @@ typedef struct {
     int panels_per_expert;
     uint8_t *values;
     uint8_t *scales;
-    float *global_scales; /* one for each panel */
-    float *row_scales;    /* FORMAT_FP8 only: [panels][PANEL_ROWS] */
-    WeightBlock *block;   /* holds the arrays */
+    float *global_scales;     /* one for each panel */
+    float *row_scales;        /* FORMAT_FP8 only: [panels][PANEL_ROWS] */
+    WeightBlock *block;       /* holds the arrays */
+    uint8_t largest_scales[]; /* FP4 only: a byte for each expert */
 } CpuMatrix;
 
 static inline const CpuMatrix *cpu_matrix(const Matrix *matrix)
@@ -31,8 +32,10 @@ static inline uint8_t *panel_scales(const CpuMatrix *matrix, size_t panel)
     return matrix->scales + format_scale_bytes(shape->format, panel * PANEL_ROWS * shape->columns);
 }
 
-/* MATRIX_COLUMN_UNIT columns of an FP4 panel as a panel of F32, without the global scale. */
-void panel_widen_fp4(const CpuMatrix *matrix, size_t panel, int first_column, float *widened);
+/* MATRIX_COLUMN_UNIT columns of an FP4 panel as a panel of F32, without the global scale. With
+ * `to_e4m3`, they are rounded as narrow.h says. */
+void panel_widen_fp4(const CpuMatrix *matrix, size_t panel, int first_column, bool to_e4m3,
+                     float *widened);
 
 /* One row of a matrix that is not quantized. */
 void cpu_matrix_read_row(const CpuMatrix *matrix, int row, float *values);

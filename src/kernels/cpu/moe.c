@@ -79,12 +79,17 @@ static void plan(Moe *moe)
         .output = take_output(host, places, op->gate_up),
         .sources = moe->sources,
         .expert_starts = moe->expert_starts,
+        .narrowing = op->narrowing,
+        .origins = moe->sources,
     };
     moe->down = (Product){
         .matrix = op->down,
         .input = {.rows = moe->gate_up.output.rows},
         .output = take_output(host, places, op->down),
         .expert_starts = moe->expert_starts,
+        .narrowing = op->narrowing,
+        .input_scales = op->down_input_scales,
+        .origins = moe->sources,
     };
     product_plan(&moe->router, moe->cpu, rows);
     product_plan(&moe->gate_up, moe->cpu, places);
@@ -173,6 +178,8 @@ static void run_slab(Moe *moe, int rows)
     float *slab = (float *)input->data + (size_t)moe->first_row * input->width;
     moe->router.input.rows.data = slab;
     moe->gate_up.input.rows.data = slab;
+    moe->gate_up.generated_rows = moe->cpu->host.counts.generated_rows - moe->first_row;
+    moe->down.generated_rows = moe->gate_up.generated_rows;
 
     product_run(&moe->router, rows);
     thread_pool_run(moe->cpu->pool, rows, route_row, moe);

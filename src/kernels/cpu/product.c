@@ -7,7 +7,8 @@
  *     scale, the bias, the gate, and the add to the output.
  *
  * A packed tile stays in the L2 cache while the weights stream past it. Decode is the same code,
- * with a tile of one row. */
+ * with a tile of one row. Narrowed rows have tiles of their own, and are multiplied in FP32: that
+ * is for measuring what a GPU's arithmetic costs, and saves no time. */
 #include "kernels/cpu/product.h"
 
 #include <stdalign.h>
@@ -24,6 +25,7 @@ struct Tile {
     int expert;
     int first_row;
     int row_count;
+    bool narrowed;
 };
 
 typedef struct {
@@ -44,13 +46,14 @@ void product_plan(Product *product, CpuDevice *cpu, int most_rows)
     assert(product->output.rows.width == matrix_output_width(shape));
     product->cpu = cpu;
     product->quantized = format_is_fp4(shape->format) && !cpu->float32;
-    product->packed_row_bytes = product->quantized
+    product->packed_row_bytes = product->quantized && !product->narrowing.bits
                                     ? shape->columns / GROUP_COLUMNS * sizeof(QuantizedGroup)
                                     : shape->columns * sizeof(float) + ROW_PADDING_BYTES;
     product->strips = DIVIDE_UP(matrix_output_width(shape), STRIP_ROWS);
 
     HostDevice *host = &cpu->host;
-    product->tiles = host_take(host, most_rows / TILE_INPUTS + shape->experts, sizeof(Tile));
+    int runs = (product->narrowing.bits ? 2 : 1) * shape->experts;
+    product->tiles = host_take(host, most_rows / TILE_INPUTS + runs, sizeof(Tile));
     product->packed = host_take(host, most_rows, product->packed_row_bytes);
     product->normed = host_take(host, (size_t)cpu->threads * shape->columns, sizeof(float));
 }
@@ -77,16 +80,23 @@ static void pack_tile(void *context, int index, int thread)
             routines->normalize(normed, values, columns, product->input.norm);
             values = normed;
         }
-        if (product->quantized) {
+        if (product->quantized && !tile->narrowed) {
             routines->quantize((QuantizedGroup *)packed + i, tile->row_count, values, columns);
-        } else {
+            continue;
+        }
+        float *copy =
             memcpy(packed + i * product->packed_row_bytes, values, columns * sizeof *values);
+        if (tile->narrowed) {
+            const float *scales = product->input_scales;
+            narrow_row(copy, columns, product->narrowing.bits,
+                       scales ? scales[tile->expert] : product->narrowing.input_scale);
         }
     }
 }
 
-/* For --dtype float32, where accuracy matters and speed does not. */
-static void multiply_widened(const Product *product, size_t first_panel, const FloatPanels *whole)
+/* For --dtype float32 and narrowed rows, where accuracy matters and speed does not. */
+static void multiply_widened(const Product *product, size_t first_panel, bool to_e4m3,
+                             const FloatPanels *whole)
 {
     float widened[MATRIX_COLUMN_UNIT * PANEL_ROWS];
     FloatPanels piece = *whole;
@@ -96,7 +106,8 @@ static void multiply_widened(const Product *product, size_t first_panel, const F
     piece.columns = MATRIX_COLUMN_UNIT;
     for (int panel = 0; panel < whole->panel_count; panel++) {
         for (int column = 0; column < whole->columns; column += MATRIX_COLUMN_UNIT) {
-            panel_widen_fp4(cpu_matrix(product->matrix), first_panel + panel, column, widened);
+            panel_widen_fp4(cpu_matrix(product->matrix), first_panel + panel, column, to_e4m3,
+                            widened);
             piece.inputs = whole->inputs + column;
             piece.sums = whole->sums + panel * PANEL_ROWS;
             product->cpu->routines->multiply_float(&piece);
@@ -165,7 +176,8 @@ static void multiply_floats(const Product *product, Strip strip, Sums *sums)
     };
     memset(sums->of, 0, strip.tile->row_count * sizeof *sums->of);
     if (format_is_fp4(shape->format)) {
-        multiply_widened(product, first_panel, &panels);
+        bool to_e4m3 = strip.tile->narrowed && product->narrowing.bits == 8;
+        multiply_widened(product, first_panel, to_e4m3, &panels);
     } else if (format_is_fp8(shape->format)) {
         multiply_fp8(product, first_panel, &panels);
     } else {
@@ -191,7 +203,7 @@ static void multiply_strip(const Product *product, Strip strip, Sums *sums)
     const float *global_scales =
         cpu_matrix(product->matrix)->global_scales + first_panel_in_matrix(product, strip);
     __builtin_prefetch(global_scales);
-    if (product->quantized) {
+    if (product->quantized && !strip.tile->narrowed) {
         multiply_quantized(product, strip, sums);
     } else {
         multiply_floats(product, strip, sums);
@@ -258,15 +270,26 @@ static void run_strips(void *context, int task, int thread)
     }
 }
 
-static void add_tiles(Product *product, int expert, int first_row, int end_row)
+static void add_tiles(Product *product, int expert, int first_row, int end_row, bool narrowed)
 {
     for (int row = first_row; row < end_row; row += TILE_INPUTS) {
         product->tiles[product->tile_count++] = (Tile){
             .expert = expert,
             .first_row = row,
             .row_count = MIN(TILE_INPUTS, end_row - row),
+            .narrowed = narrowed,
         };
     }
+}
+
+static int first_narrowed(const Product *product, int first_row, int end_row)
+{
+    int row = product->narrowing.bits ? first_row : end_row;
+    while (row < end_row &&
+           (product->origins ? product->origins[row] : row) < product->generated_rows) {
+        row++;
+    }
+    return row;
 }
 
 void product_run(Product *product, int rows)
@@ -274,7 +297,11 @@ void product_run(Product *product, int rows)
     product->tile_count = 0;
     const int32_t *starts = product->expert_starts;
     for (int expert = 0; expert < product->matrix->shape.experts; expert++) {
-        add_tiles(product, expert, starts ? starts[expert] : 0, starts ? starts[expert + 1] : rows);
+        int first = starts ? starts[expert] : 0;
+        int end = starts ? starts[expert + 1] : rows;
+        int middle = first_narrowed(product, first, end);
+        add_tiles(product, expert, first, middle, false);
+        add_tiles(product, expert, middle, end, true);
     }
     CpuDevice *cpu = product->cpu;
     product->task_count = (int)MIN((int64_t)product->tile_count * product->strips,

@@ -17,6 +17,12 @@ typedef struct {
     /* Expert e has the output rows from expert_starts[e] to expert_starts[e + 1]. NULL if the
      * matrix is dense. */
     const int32_t *expert_starts;
+    Narrowing narrowing;
+    const float *input_scales; /* NULL, or one for each expert in place of the narrowing's */
+    /* With a narrowing: output row i is a generated one if origins[i], or i if this is NULL, is
+     * below `generated_rows`. An expert's generated rows come first. */
+    const int32_t *origins;
+    int generated_rows;
 
     /* The rest is for product.c alone. */
     CpuDevice *cpu;

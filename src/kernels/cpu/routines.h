@@ -13,6 +13,7 @@
  *     FP8 scales      as FP4's in MXFP8; or else a float for each group, and one for each row */
 #pragma once
 
+#include "kernels/narrow.h"
 #include "kernels/ops.h"
 
 enum {
@@ -145,8 +146,3 @@ void sweep_delta_avx2(DeltaSweep *sweep);
 
 /* Keeps 127 / largest finite. Activations this small count for nothing. */
 #define QUANTIZE_SMALLEST 1e-30F
-
-static inline float fp4_scale_to_float(Format format, uint8_t byte)
-{
-    return format == FORMAT_NVFP4 ? e4m3_to_float(byte) : e8m0_to_float(byte);
-}

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "kernels/narrow.h"
 #include "kernels/random_rows.h"
 #include "kernels/reference/reference.h"
 
@@ -12,13 +13,15 @@ enum {
 static Matrix *matrix_create(Device *device, const MatrixShape *shape, Error *error)
 {
     size_t rows = (size_t)shape->experts * (size_t)matrix_rows(shape);
-    size_t bytes = rows * (size_t)shape->columns * sizeof(float);
-    float *weights = host_allocate(device, bytes, error);
+    size_t elements = rows * (size_t)shape->columns;
+    size_t bytes = elements * sizeof(float);
+    float *weights = host_allocate(device, bytes + rows * sizeof(RowScales), error);
     if (!weights) {
         return NULL;
     }
     ReferenceMatrix *made = memory_new(1, sizeof *made);
     *made = (ReferenceMatrix){.matrix = {*shape, bytes}, .weights = weights};
+    made->scales = (RowScales *)(weights + elements);
     return &made->matrix;
 }
 
@@ -44,7 +47,12 @@ static bool matrix_write(Device *device, Matrix *matrix, const MatrixPiece *piec
     for (int part = 0; part < piece->part; part++) {
         first_row += shape->part_rows[part];
     }
+    RowScales scales = {.global = stored->global_scale};
+    if (format_is_fp4(stored->format)) {
+        scales.largest = fp4_scale_to_float(stored->format, narrow_largest_scale(stored));
+    }
     for (int row = 0; row < stored->rows; row++) {
+        reference_scales(matrix, piece->expert)[first_row + row] = scales;
         float *weights = reference_weights(matrix, piece->expert, first_row + row);
         for (int column = 0; column < stored->columns; column++) {
             weights[column] = stored_element(stored, row, column);
@@ -108,6 +116,7 @@ static const DeviceMethods methods = {
     .submit = host_submit,
     .post_masks = host_post_masks,
     .wait = host_wait,
+    .narrows = host_narrows,
     .measure_bandwidth = measure_bandwidth,
 };
 

@@ -1,4 +1,5 @@
 /* The ops that read matrices: the embedding, the linear, and the mixture of experts. */
+#include "kernels/narrow.h"
 #include "kernels/reference/reference.h"
 
 void reference_embed(Device *device, const EmbedOp *op)
@@ -26,10 +27,25 @@ void reference_norm(float *output, const float *input, int width, Norm norm)
     }
 }
 
+/* A code times a block's scale has six bits, so rounding to BF16 finds it again. */
+static double dot_with_rounded_weights(Product product, int row)
+{
+    const float *weights = reference_weights(product.matrix, product.expert, row);
+    float global = reference_scales(product.matrix, product.expert)[row].global;
+    double sum = 0.0;
+    for (int i = 0; global != 0 && i < product.matrix->shape.columns; i++) {
+        float unscaled = bf16_to_float(bf16_from_float(weights[i] / global));
+        sum += (double)narrow_weight(unscaled, product.weight_factor) * product.input[i];
+    }
+    return sum * global;
+}
+
 static double product_row(Product product, int row)
 {
     const float *weights = reference_weights(product.matrix, product.expert, row);
-    double sum = reference_dot(weights, product.input, product.matrix->shape.columns);
+    double sum = product.weight_factor != 0
+                     ? dot_with_rounded_weights(product, row)
+                     : reference_dot(weights, product.input, product.matrix->shape.columns);
     return product.bias ? sum + product.bias[row] : sum;
 }
 
@@ -42,6 +58,31 @@ void reference_multiply(float *output, Product product)
         output[i] =
             (float)(shape->gated ? reference_silu(value) * product_row(product, width + i) : value);
     }
+}
+
+/* `rounded` has room for the input. */
+static Product narrowed(Product product, Narrowing narrowing, float *rounded)
+{
+    if (narrowing.bits == 0) {
+        return product;
+    }
+    const MatrixShape *shape = &product.matrix->shape;
+    assert(narrowing.bits == 4 ? shape->format == FORMAT_NVFP4 : format_is_fp4(shape->format));
+    product.input = memcpy(rounded, product.input, shape->columns * sizeof *rounded);
+    narrow_row(rounded, shape->columns, narrowing.bits, narrowing.input_scale);
+    if (narrowing.bits == 8) {
+        float largest = 0;
+        for (int row = 0; row < matrix_rows(shape); row++) {
+            largest = MAX(largest, reference_scales(product.matrix, product.expert)[row].largest);
+        }
+        product.weight_factor = narrow_weight_factor(largest);
+    }
+    return product;
+}
+
+static Narrowing narrowing_of_row(const HostDevice *host, Narrowing narrowing, int row)
+{
+    return row < host->counts.generated_rows ? (Narrowing){0} : narrowing;
 }
 
 static void write_row(Output output, int row, const float *values)
@@ -59,6 +100,7 @@ void reference_linear(Device *device, const LinearOp *op)
     assert(op->input.rows.width == columns);
     assert(op->output.rows.width == matrix_output_width(&op->matrix->shape));
     float *input = host_take(host, columns, sizeof *input);
+    float *rounded = host_take(host, columns, sizeof *rounded);
     float *output = host_take(host, op->output.rows.width, sizeof *output);
     if (!host_begin(host)) {
         return;
@@ -67,8 +109,9 @@ void reference_linear(Device *device, const LinearOp *op)
     for (int i = 0; i < count; i++) {
         int row = op->samples_only ? step_samples(host->step)[i].row : i;
         reference_norm(input, reference_row(op->input.rows, row), columns, op->input.norm);
+        Product product = {.matrix = op->matrix, .bias = op->bias, .input = input};
         reference_multiply(output,
-                           (Product){.matrix = op->matrix, .bias = op->bias, .input = input});
+                           narrowed(product, narrowing_of_row(host, op->narrowing, row), rounded));
         write_row(op->output, i, output);
     }
 }
@@ -120,18 +163,35 @@ static Route route_row(const MoeOp *op, const float *input)
 typedef struct {
     float *input;
     float *hidden;
+    float *rounded;
     float *output;
     float *sum;
 } Mixture;
 
-static void add_expert(Mixture mixture, const Matrix *gate_up, const Matrix *down, int expert,
-                       double weight)
+typedef struct {
+    const Matrix *gate_up;
+    const Matrix *down;
+    int index;
+    Narrowing input;
+    Narrowing hidden;
+} Expert;
+
+static Expert routed_expert(const MoeOp *op, int index, Narrowing narrowing)
 {
-    reference_multiply(mixture.hidden,
-                       (Product){.matrix = gate_up, .expert = expert, .input = mixture.input});
-    reference_multiply(mixture.output,
-                       (Product){.matrix = down, .expert = expert, .input = mixture.hidden});
-    for (int i = 0; i < matrix_rows(&down->shape); i++) {
+    Expert expert = {op->gate_up, op->down, index, narrowing, narrowing};
+    if (narrowing.bits == 4) {
+        expert.hidden.input_scale = op->down_input_scales[index];
+    }
+    return expert;
+}
+
+static void add_expert(Mixture mixture, Expert expert, double weight)
+{
+    Product gate_up = {.matrix = expert.gate_up, .expert = expert.index, .input = mixture.input};
+    reference_multiply(mixture.hidden, narrowed(gate_up, expert.input, mixture.rounded));
+    Product down = {.matrix = expert.down, .expert = expert.index, .input = mixture.hidden};
+    reference_multiply(mixture.output, narrowed(down, expert.hidden, mixture.rounded));
+    for (int i = 0; i < matrix_rows(&expert.down->shape); i++) {
         mixture.sum[i] += (float)(weight * mixture.output[i]);
     }
 }
@@ -145,6 +205,8 @@ void reference_moe(Device *device, const MoeOp *op)
     Mixture mixture;
     mixture.input = host_take(host, op->input.rows.width, sizeof(float));
     mixture.hidden = host_take(host, MAX(op->down->shape.columns, shared_width), sizeof(float));
+    mixture.rounded =
+        host_take(host, MAX(op->down->shape.columns, op->input.rows.width), sizeof(float));
     mixture.output = host_take(host, width, sizeof(float));
     mixture.sum = host_take(host, width, sizeof(float));
     if (!host_begin(host)) {
@@ -156,16 +218,18 @@ void reference_moe(Device *device, const MoeOp *op)
                        op->input.norm);
         Route route = route_row(op, mixture.input);
         memset(mixture.sum, 0, (size_t)width * sizeof(float));
+        Narrowing narrowing = narrowing_of_row(host, op->narrowing, row);
         for (int k = 0; k < op->top_k; k++) {
             int expert = route.experts[k];
-            add_expert(mixture, op->gate_up, op->down, expert, route.weights[k]);
+            add_expert(mixture, routed_expert(op, expert, narrowing), route.weights[k]);
             if (row < host->counts.generated_rows && !counted[expert]) {
                 counted[expert] = true;
                 host->routed_experts++;
             }
         }
         if (op->shared_down) {
-            add_expert(mixture, op->shared_gate_up, op->shared_down, 0, route.shared_weight);
+            Expert shared = {.gate_up = op->shared_gate_up, .down = op->shared_down};
+            add_expert(mixture, shared, route.shared_weight);
         }
         write_row(op->output, row, mixture.sum);
     }

@@ -7,9 +7,16 @@
 
 #include "kernels/host_ops.h"
 
+/* Of a row of FP4. */
+typedef struct {
+    float global;
+    float largest; /* of its piece's block scales */
+} RowScales;
+
 typedef struct {
     Matrix matrix;
-    float *weights; /* [experts][rows][columns], with every scale applied */
+    float *weights;    /* [experts][rows][columns], with every scale applied */
+    RowScales *scales; /* [experts][rows], after the weights */
 } ReferenceMatrix;
 
 /* `row` counts through all parts. */
@@ -17,6 +24,12 @@ static inline float *reference_weights(const Matrix *matrix, int expert, int row
 {
     size_t index = (size_t)expert * (size_t)matrix_rows(&matrix->shape) + (size_t)row;
     return ((const ReferenceMatrix *)matrix)->weights + index * (size_t)matrix->shape.columns;
+}
+
+/* Those of an expert's rows. */
+static inline RowScales *reference_scales(const Matrix *matrix, int expert)
+{
+    return ((const ReferenceMatrix *)matrix)->scales + (size_t)expert * matrix_rows(&matrix->shape);
 }
 
 static inline float *reference_row(Rows rows, int row)
@@ -65,6 +78,7 @@ typedef struct {
     int expert;
     const float *bias;
     const float *input;
+    float weight_factor; /* not 0 if the weights are to be rounded to 8 bits */
 } Product;
 
 void reference_multiply(float *output, Product product);

@@ -18,6 +18,8 @@ static void run(const Ffn *ffn, const Pass *pass, Branch branch)
         .renormalize = moe->settings.renormalize,
         .gate_up = moe->experts.gate_up->matrix,
         .down = moe->experts.down->matrix,
+        .narrowing = moe->experts.gate_up->narrowing,
+        .down_input_scales = moe->experts.down->input_scales,
         .output = branch.output,
     };
     if (moe->shared.down) {

@@ -117,9 +117,18 @@ typedef struct {
     size_t capacity;
 } Cases;
 
+/* A GPU that serves no 4 bits still runs their kernel, with its one instruction emulated. */
+static bool can_narrow(Device *device, int bits)
+{
+    Error unused = {0};
+    return bits == 0 || device_narrows(device, bits, &unused) ||
+           (bits == 4 && device->methods->narrows);
+}
+
 static bool can_run(const CheckSubject *subject, const Trial *trial)
 {
     return trial->size <= subject->largest &&
+           can_narrow(subject->devices[0], trial->narrowing_bits) &&
            (!trial->needs_fp8_cache || subject->devices[0]->has_fp8_cache) &&
            (!trial->needs_fp8_weights || subject->devices[0]->has_fp8_weights);
 }

@@ -52,6 +52,21 @@ static const LinearCase cases[] = {
     {CHECK_HUGE, 12288, {200}, ADDED | NORMED, .band = 4, .stride = 11},
 };
 
+/* They have no norm, so that every device rounds the very same numbers. */
+static const struct {
+    int bits;
+    Format format;
+    LinearCase recipe;
+} narrow_cases[] = {
+    {8, FORMAT_MXFP4, {CHECK_SMALL, 64, {37}, ADDED | BIASED, .band = 0}},
+    {8, FORMAT_NVFP4, {CHECK_MEDIUM, 192, {16, 32, 16}, TO_F32 | PADDED, .band = 0, .stride = 3}},
+    {8,
+     FORMAT_NVFP4,
+     {CHECK_LARGE, 2112, {144, 144}, GATED, .band = TRIAL_ALL_BANDS, .stride = 19}},
+    {4, FORMAT_NVFP4, {CHECK_SMALL, 64, {37}, ADDED | BIASED, .band = 0}},
+    {4, FORMAT_NVFP4, {CHECK_LARGE, 576, {144, 144}, GATED, .band = TRIAL_ALL_BANDS, .stride = 7}},
+};
+
 /* The larger a case, the fewer of a list's formats it runs in. A case's data follow from its place,
  * so the lists come one after the other. */
 static const struct {
@@ -91,7 +106,13 @@ static bool find_case(Trial *trial, int index)
             index -= count;
         }
     }
-    return false;
+    if (index >= (int)COUNT_OF(narrow_cases)) {
+        return false;
+    }
+    trial->recipe = &narrow_cases[index].recipe;
+    trial->variant = narrow_cases[index].format;
+    trial->narrowing_bits = narrow_cases[index].bits;
+    return true;
 }
 
 static bool describe(Trial *trial, int index)
@@ -109,6 +130,9 @@ static bool describe(Trial *trial, int index)
         buffer_printf(&trial->name, "%s%d", part > 0 ? "+" : "", shape.part_rows[part]);
     }
     trial_name_features(trial, recipe->features, feature_names);
+    if (trial->narrowing_bits) {
+        buffer_printf(&trial->name, ", prefill %d", trial->narrowing_bits);
+    }
     return true;
 }
 
@@ -122,6 +146,7 @@ static void run(Device *device, const void *context)
         .bias = operands->vectors[BIAS],
         .output = {operands->outputs[0], recipe->features & ADDED},
         .samples_only = recipe->features & SAMPLES,
+        .narrowing = {operands->trial->narrowing_bits, TRIAL_INPUT_SCALE},
     };
     device->ops->linear(device, &op);
 }

@@ -12,6 +12,7 @@ enum {
     SHARED_GATE_UP = 3,
     SHARED_DOWN = 4,
     NORM_WEIGHT = 0,
+    DOWN_INPUT_SCALES = 1,
     MAX_DRAWS = 10000,
 };
 
@@ -27,9 +28,13 @@ typedef enum {
     TIED = 1 << 3,         /* the router's second half repeats its first */
     TWICE = 1 << 4,        /* as two layers would */
     UNNORMED = 1 << 5,
+    PREFILL_8 = 1 << 6,
+    PREFILL_4 = 1 << 7,
 } Feature;
 
-static const char *const feature_names[] = {"renorm", "add", "same", "ties", "twice", "no norm"};
+static const char *const feature_names[] = {
+    "renorm", "add", "same", "ties", "twice", "no norm", "prefill 8", "prefill 4",
+};
 
 typedef struct {
     CheckSize size;
@@ -73,6 +78,10 @@ static const MoeCase cases[] = {
     {CHECK_HUGE, FORMAT_NVFP4, FORMAT_BF16, 3, 1, 2560, 128, UNNORMED, 128, FORMAT_BF16},
     {CHECK_SMALL, FORMAT_FP8, FORMAT_BF16, 6, 2, 64, 64, RENORMALIZED, 64, FORMAT_MXFP8},
     {CHECK_MEDIUM, FORMAT_MXFP8, FORMAT_FP8, 20, 3, 192, 128, .features = ADDED},
+    {CHECK_MEDIUM, FORMAT_MXFP4, FORMAT_BF16, 6, 3, 192, 128, .features = ADDED | PREFILL_8},
+    {CHECK_LARGE, FORMAT_NVFP4, FORMAT_BF16, 20, 3, 64, 192, UNNORMED | PREFILL_8, 64,
+     FORMAT_NVFP4},
+    {CHECK_MEDIUM, FORMAT_NVFP4, FORMAT_BF16, 6, 3, 128, 192, .features = UNNORMED | PREFILL_4},
 };
 
 static bool describe(Trial *trial, int index)
@@ -92,6 +101,9 @@ static bool describe(Trial *trial, int index)
     if (recipe->shared_hidden > 0) {
         buffer_printf(&trial->name, ", shared %s", format_name(recipe->shared_format));
     }
+    if (recipe->features & (PREFILL_8 | PREFILL_4)) {
+        trial->narrowing_bits = recipe->features & PREFILL_8 ? 8 : 4;
+    }
     return true;
 }
 
@@ -109,6 +121,8 @@ static void run(Device *device, const void *context)
         .shared_gate_up = operands->matrices[SHARED_GATE_UP],
         .shared_down = operands->matrices[SHARED_DOWN],
         .output = {operands->outputs[0], recipe->features & ADDED},
+        .narrowing = {operands->trial->narrowing_bits, TRIAL_INPUT_SCALE},
+        .down_input_scales = operands->vectors[DOWN_INPUT_SCALES],
     };
     device->ops->moe(device, &op);
     if (recipe->features & TWICE) {
@@ -251,6 +265,16 @@ static void build(Trial *trial)
     }
     trial->run = run;
     trial->tolerance = (Tolerance){.float32 = 2e-5, .rounded = 6e-2};
+    if (trial->narrowing_bits) {
+        /* Two right sums may lie on both sides of a rounding's edge, and are then a whole step
+         * apart. The linear cases hold the arithmetic more tightly. */
+        double step = trial->narrowing_bits == 8 ? 6e-2 : 15e-2;
+        trial->tolerance = (Tolerance){.float32 = step / 3, .rounded = step};
+    }
+    if (trial->narrowing_bits == 4) {
+        trial->vectors[DOWN_INPUT_SCALES] =
+            trial_vector(trial, recipe->experts, 2 * TRIAL_INPUT_SCALE, TRIAL_INPUT_SCALE);
+    }
 }
 
 const Suite moe_suite = {describe, build};

@@ -21,6 +21,7 @@ enum {
 };
 
 #define TRIAL_EPSILON 1e-5F
+#define TRIAL_INPUT_SCALE (3.0F / (6 * 448)) /* for rows of deviation 1, of which it clips some */
 
 typedef struct {
     int prompt_rows;
@@ -90,6 +91,7 @@ struct Trial {
     CheckSize size;
     bool needs_fp8_cache;
     bool needs_fp8_weights;
+    int narrowing_bits;
     const void *recipe; /* the line of the op's table of cases */
     int variant;        /* such as the format, where a line stands for several cases */
     Arena arena;        /* owns all the arrays */

@@ -183,6 +183,7 @@ static RuntimeOptions reference_options(const RuntimeOptions *options, const Eva
         .load_format = is_same ? options->load_format : NULL,
         .quantization = plan->reference_quantization,
         .dtype = plan->reference_dtype,
+        .prefill_activations = plan->reference_prefill_activations,
         .device = leaves_gpu ? "cpu" : options->device,
         .threads = options->threads,
         .max_num_batched_tokens = options->max_num_batched_tokens,
@@ -227,7 +228,8 @@ bool eval_run(const RuntimeOptions *options, const EvalPlan *plan, EvalReport *r
     assert(plan->text && plan->window > 1);
     *report = (EvalReport){
         .plan = *plan,
-        .has_reference = plan->reference || plan->reference_quantization || plan->reference_dtype,
+        .has_reference = plan->reference || plan->reference_quantization || plan->reference_dtype ||
+                         plan->reference_prefill_activations,
     };
     Evaluation evaluation = {
         .test = {.role = "model", .score = &report->test},

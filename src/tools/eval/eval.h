@@ -8,7 +8,7 @@
 #include "engine/runtime.h"
 #include "tools/eval/divergence.h"
 
-/* Named after the flags. Any of the last three asks for a comparison. */
+/* Named after the flags. Any of the last four asks for a comparison. */
 typedef struct {
     const char *text; /* a file */
     int window;
@@ -16,6 +16,7 @@ typedef struct {
     const char *reference; /* NULL is the model itself */
     const char *reference_quantization;
     const char *reference_dtype;
+    const char *reference_prefill_activations;
 } EvalPlan;
 
 /* The strings are borrowed from the options and the plan. */

@@ -48,6 +48,7 @@ bool subject_open(Subject *subject, const RuntimeOptions *options, const CorpusR
     if (!settings_read(options, &subject->settings, error)) {
         return false;
     }
+    subject->settings.load.narrows_dense = true;
     HubRequest source = {
         .model = options->model,
         .revision = options->revision,

@@ -22,6 +22,8 @@ enum {
 typedef struct {
     HostDevice host;
     DeviceMemory empty; /* before anything is allocated */
+    bool is_present;    /* it stands for the GPU that these options open */
+    DeviceOptions options;
 } StandIn;
 
 /* ---- A GPU's ops: the shapes that kernels/cuda refuses, and its large takes of workspace ---- */
@@ -122,6 +124,9 @@ static void plan_moe(Device *device, const MoeOp *op)
     take_product(device, op->router, 1, sizeof(float));
     take_product(device, op->gate_up, op->top_k, BF16_BYTES);
     take_product(device, op->down, op->top_k, BF16_BYTES);
+    if (op->narrowing.bits) {
+        take_rows(device, op->input.rows.width + (size_t)op->top_k * op->down->shape.columns, 1);
+    }
     take_product(device, op->shared_gate_up, 1, BF16_BYTES);
     take_product(device, op->shared_down, 1, BF16_BYTES);
     host_begin(host_device(device));
@@ -184,6 +189,18 @@ static bool gpu_plan(Device *device, Program program, StepCounts limits, Error *
     return host_plan(device, program, limits, error);
 }
 
+static bool gpu_narrows(Device *device, int bits, Error *error)
+{
+    const StandIn *gpu = (const StandIn *)device;
+    if (!gpu->is_present) {
+        return true;
+    }
+    Device *real = device_open(&gpu->options, error);
+    bool narrows = real && device_narrows(real, bits, error);
+    device_close(real);
+    return narrows;
+}
+
 static void gpu_close(Device *device)
 {
     host_device_finish(host_device(device));
@@ -200,6 +217,7 @@ static const DeviceMethods GPU_METHODS = {
     .matrix_create = gpu_matrix_create,
     .matrix_destroy = gpu_matrix_destroy,
     .plan = gpu_plan,
+    .narrows = gpu_narrows,
 };
 
 static Device *open_gpu(const char *name, DeviceMemory empty)
@@ -234,6 +252,8 @@ Device *stand_in_open(const DeviceOptions *options, size_t gpu_bytes, Error *err
     Device *real = device_open(options, error);
     if (real && real->kind == DEVICE_CUDA) {
         Device *gpu = open_gpu(real->name, real->methods->memory(real));
+        ((StandIn *)gpu)->is_present = true;
+        ((StandIn *)gpu)->options = *options;
         device_close(real);
         return gpu;
     }
