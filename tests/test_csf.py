@@ -16,6 +16,7 @@ from support.tensors import Tensor, read_tensors
 from support.tiny import write_tokenizer
 
 KINDS = {"nvfp4": "modelopt", "mxfp4": "deepseek"}
+WIDE = {"hidden_size": 512, "moe_intermediate_size": 256, "head_dim": 64}
 SCALES = "model.layers.1.mlp.experts.2.down_proj.weight_scale"
 
 
@@ -29,6 +30,11 @@ def with_spread_scales(checkpoint):
             lowered = tensor.data - random.integers(reach, size=tensor.data.shape, dtype=np.uint8)
             tensors[name] = Tensor(tensor.dtype, lowered)
     return replace(checkpoint, tensors=tensors)
+
+
+def planned_weight_bytes(nybble, folder):
+    command = [nybble, "inspect", folder, "--json", "--device-memory=8GiB"]
+    return json.loads(subprocess.check_output(command))["plan"]["weight_bytes"]
 
 
 def config_of(folder):
@@ -49,6 +55,27 @@ def test_each_layout_gives_the_same_bits(serve, tmp_path, device, kind):
     expected = answer_bits(serve, plain.write(tmp_path / "plain"), "--device", device)
     for folder in folders:
         assert answer_bits(serve, folder, "--device", device) == expected, folder.name
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gpu_keeps_scales_compressed(nybble, serve, tmp_path, device, kind):
+    """With few exceptions, but for a row that has almost nothing else."""
+    plain = fp4_experts(KINDS[kind], num_hidden_layers=1, **WIDE)[0]
+    for name, tensor in plain.tensors.items():
+        if name.endswith((".weight_scale", ".scale")):
+            least = tensor.data.max(axis=1, keepdims=True) - (15 if kind == "nvfp4" else 1)
+            tensor.data[:] = np.maximum(tensor.data, least)
+            tensor.data[3] -= np.arange(tensor.data.shape[1], dtype=np.uint8) * 3
+    folders = [plain.write(tmp_path / "plain")]
+    for encode in (csf.slabs, csf.blocks):
+        streams = replace(plain, tensors=csf.compressed(plain.tensors, encode))
+        folders.append(streams.write(tmp_path / encode.__name__))
+
+    expected, *others = (answer_bits(serve, folder, "--device", device) for folder in folders)
+    assert others == [expected, expected]
+    large, *small = (planned_weight_bytes(nybble, folder) for folder in folders)
+    scales = 4 * 3 * 512 * 256 // (16 if kind == "nvfp4" else 32)
+    assert small[0] == small[1] < large - scales * (0.35 if kind == "nvfp4" else 0.65)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -11,7 +11,7 @@ from support.converting import PROMPT, SMALL, answer_bits, convert, run_convert,
 from support.fp4 import is_projection
 from support.fp4_dialects import fp4_experts
 from support.fp8 import DIALECTS, MXFP8, fp8_model, stack_experts, with_fp8
-from support.oracle import check_tightly, load_oracle, score
+from support.oracle import check_tightly, check_within_rounding, load_oracle, score, to_bf16
 from support.server import refusal
 from support.tensors import Tensor, read_tensors
 
@@ -45,6 +45,13 @@ def test_agrees_with_transformers(check, dialect):
 @pytest.mark.parametrize("dialect", ["block", "channel"])
 def test_a_matrix_that_loads_in_slices(check, dialect):
     check(*fp8_model("llama", dialect, num_hidden_layers=1, intermediate_size=2112))
+
+
+@pytest.mark.parametrize("dialect", ["block", "channel", "mxfp8"])
+def test_default_arithmetic_agrees(serve, tmp_path, device, dialect):
+    stored, values = fp8_model("qwen3_moe", dialect, moe_intermediate_size=192, **RAGGED)
+    scored = score(serve(stored.write(tmp_path / "stored"), *SMALL, "--device", device), PROMPT, 30)
+    check_within_rounding(load_oracle(values.write(tmp_path / "values")), scored, to_bf16)
 
 
 def test_a_hybrid_on_the_reference(check):
@@ -151,10 +158,11 @@ def test_convert_adds_mxfp8_to_a_quantized_checkpoint(nybble, serve, tmp_path, d
             assert written[name][0] == "F8_E4M3" if is_rounded else written[name] == tensor
 
 
-def test_a_gpu_is_planned_for_bf16(nybble, tmp_path):
+def test_a_gpu_is_planned_for_eight_bits(nybble, tmp_path):
     def planned(checkpoint, name):
-        report, said = inspected(nybble, checkpoint.write(tmp_path / name), "--device-memory=8GiB")
-        return report["plan"]["weight_bytes"], said.count(b"widened to BF16")
+        report, _ = inspected(nybble, checkpoint.write(tmp_path / name), "--device-memory=8GiB")
+        return report["plan"]["weight_bytes"]
 
     stored, values = fp8_model("llama", "block", head_dim=64)
-    assert planned(stored, "stored") == (planned(values, "values")[0], 1)
+    narrow = sum(t.data.size for t in stored.tensors.values() if t.dtype == "F8_E4M3")
+    assert 0.9 * narrow < planned(values, "values") - planned(stored, "stored") < narrow

@@ -4,5 +4,5 @@
 enum {
     /* Part of every cache key. Raise it with any change to the bits that a kernel gives, or to how
      * it lays out a page or a slot. */
-    ARITHMETIC_VERSION = 2,
+    ARITHMETIC_VERSION = 3,
 };

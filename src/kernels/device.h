@@ -105,7 +105,6 @@ struct Device {
     Format activation_format; /* FORMAT_F32 or FORMAT_BF16 */
     Format cache_format;      /* FORMAT_F32 or a 16-bit format */
     bool has_fp8_cache;       /* its attention takes CacheScales */
-    bool has_fp8_weights;     /* its matrices may be in FORMAT_MXFP8 and FORMAT_FP8 */
     int steps_in_flight;      /* the most; 1 where submit() itself does the work */
     bool writes_in_parallel;  /* several threads may call matrix_write() at once */
     uint32_t *masks;          /* [limits.masks][mask_words] in host memory, once planned */

@@ -20,6 +20,10 @@ typedef struct {
     int part_count;
     int part_rows[MATRIX_MAX_PARTS];
     bool gated; /* two equal parts, gate and up; the output is silu(gate) * up */
+    /* Its scales were compressed, and a back end may keep them so: every piece has its rows' bases,
+     * and at most this many scales in all lie outside their row's reach. */
+    bool has_bases;
+    size_t scale_exceptions;
 } MatrixShape;
 
 /* A back end's own matrix type begins with this. */
@@ -45,6 +49,11 @@ SHARED_INLINE int matrix_rows(const MatrixShape *shape)
         rows += shape->part_rows[part];
     }
     return rows;
+}
+
+SHARED_INLINE size_t matrix_elements(const MatrixShape *shape)
+{
+    return (size_t)shape->experts * (size_t)matrix_rows(shape) * (size_t)shape->columns;
 }
 
 SHARED_INLINE int matrix_output_width(const MatrixShape *shape)

@@ -43,9 +43,6 @@ bool load_is_projection(const Weight *weight, int part);
 bool load_choose_format(const Load *load, Weight *weight, PartIndex index, Format stored,
                         Error *error);
 
-/* Says what it costs if the device lacks a format. Call it once every format is chosen. */
-void load_report_widening(const Load *load);
-
 /* Gives weights their Narrowing, and says which got one. Call it once every format is chosen.
  * Without a checkpoint, it makes up the input scales. */
 bool load_choose_narrowing(const Load *load, Checkpoint *checkpoint, Error *error);

@@ -142,6 +142,13 @@ static void cross_check(const Load *load, const Weight *weight, PartIndex index,
     }
 }
 
+/* A device can keep the scales compressed only if all of a weight's are. */
+static void note_compression(MatrixShape *shape, int position, const CsfScales *csf)
+{
+    shape->has_bases = csf->codec && (position == 0 || shape->has_bases);
+    shape->scale_exceptions += csf->codec ? csf_exception_count(csf) : 0;
+}
+
 static bool find_weight(const Reader *reader, Weight *weight, bool *warned, Error *error)
 {
     for (int position = 0; position < weight_part_count(weight); position++) {
@@ -150,6 +157,7 @@ static bool find_weight(const Reader *reader, Weight *weight, bool *warned, Erro
         if (!reader_find_part(reader, weight, index, &found, error)) {
             return false;
         }
+        note_compression(&weight->shape, position, &found.compressed);
         cross_check(reader->load, weight, index, found.stored.format, warned);
         if (!load_choose_format(reader->load, weight, index, found.stored.format, error)) {
             return false;
@@ -220,7 +228,6 @@ bool reader_find_all(const Reader *reader, Error *error)
             return false;
         }
     }
-    load_report_widening(reader->load);
     for (Vector *vector = blueprint->parameters.vectors; vector; vector = vector->next) {
         if (vector->role != VECTOR_COMPUTED && !read_vector(reader, vector, error)) {
             return false;

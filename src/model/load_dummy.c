@@ -27,6 +27,9 @@
 #define FASTEST_DECAY_RATE 16.0F
 #define LEAST_DECAY_BIAS (-9.0F)
 #define DECAY_BIAS_RANGE 4.0F
+/* Of compressed scales, about as in published checkpoints. */
+#define NVFP4_EXCEPTION_RATE 0.004
+#define MXFP4_EXCEPTION_RATE 0.001
 
 static float deviation_of(const Blueprint *blueprint, const Weight *weight)
 {
@@ -100,9 +103,17 @@ static bool choose_format(const Load *load, Weight *weight, Format plain, Error 
 
 static uint64_t stored_bytes(const MatrixShape *shape)
 {
-    size_t elements = (size_t)shape->experts * (size_t)matrix_rows(shape) * (size_t)shape->columns;
+    size_t elements = matrix_elements(shape);
     return format_value_bytes(shape->format, elements) +
            format_scale_bytes(shape->format, elements);
+}
+
+static void compress_scales(MatrixShape *shape)
+{
+    double rate = shape->format == FORMAT_NVFP4 ? NVFP4_EXCEPTION_RATE : MXFP4_EXCEPTION_RATE;
+    size_t scales = format_scale_bytes(shape->format, matrix_elements(shape));
+    shape->has_bases = true;
+    shape->scale_exceptions = (size_t)(rate * (double)scales);
 }
 
 static bool fill_weight(const Load *load, Weight *weight, uint64_t seed, Error *error)
@@ -115,6 +126,9 @@ static bool fill_weight(const Load *load, Weight *weight, uint64_t seed, Error *
         if (!weight->bias) {
             return false;
         }
+    }
+    if (load->recipe->says_csf && weight->spec.experts > 0 && format_is_fp4(weight->shape.format)) {
+        compress_scales(&weight->shape);
     }
     float deviation = deviation_of(load->blueprint, weight);
     return load_create_matrix(load, weight, error) &&
@@ -176,7 +190,6 @@ bool load_dummy(const Load *load, Format plain, Error *error)
         }
         total += stored_bytes(&weight->shape);
     }
-    load_report_widening(load);
     if (!load_choose_narrowing(load, NULL, error)) {
         return false;
     }

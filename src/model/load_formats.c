@@ -178,35 +178,6 @@ static bool device_format(const Load *load, const Weight *weight, PartIndex inde
                        rule, weight_module(weight, index).text, format_name(stored));
 }
 
-static void count_widening(const Load *load, const Weight *weight, int part, Format stored)
-{
-    Parameters *parameters = &load->blueprint->parameters;
-    if (format_is_fp8(stored)) {
-        parameters->widened_elements +=
-            (size_t)weight->spec.parts[part].rows * weight->spec.columns;
-    } else {
-        parameters->declined_mxfp8 = true;
-    }
-}
-
-void load_report_widening(const Load *load)
-{
-    const Parameters *parameters = &load->blueprint->parameters;
-    double gibibytes = (double)parameters->widened_elements / (1 << 30);
-    if (parameters->widened_elements > 0) {
-        log_line(&load->options->log, LOG_WARNING,
-                 "%s has no kernels for FP8 weights, so they are widened to BF16: they take %.2f "
-                 "GiB instead of %.2f, and decode has twice as much of them to read",
-                 load->device->name, 2 * gibibytes, gibibytes);
-    }
-    if (parameters->declined_mxfp8) {
-        log_line(&load->options->log, LOG_WARNING,
-                 "%s has no kernels for FP8 weights, so nothing is quantized to mxfp8: use nvfp4 "
-                 "to save memory",
-                 load->device->name);
-    }
-}
-
 static bool refuse_mixing(const Load *load, const Weight *weight, PartIndex index, Format format,
                           Error *error)
 {
@@ -230,18 +201,10 @@ bool load_choose_format(const Load *load, Weight *weight, PartIndex index, Forma
         return error_set(error, ERROR_INVALID, "%s is %s, but embeddings must have 16 or 32 bits",
                          weight_module(weight, index).text, format_name(format));
     }
-    bool lacks_format = format_is_fp8(format) && !load->device->has_fp8_weights;
-    /* Rounding a wider weight only to widen it again would be pure loss, so it stays as it is. */
-    if (lacks_format) {
-        format = format_is_fp8(stored) ? FORMAT_BF16 : stored;
-    }
     if (index.expert == 0 && index.part == 0) {
         weight->shape.format = format;
     }
     if (format == weight->shape.format) {
-        if (lacks_format) { /* a part that is split off comes here again */
-            count_widening(load, weight, index.part, stored);
-        }
         return true;
     }
     if (weight->spec.parts[index.part].kind == PART_JOINED) {

@@ -103,9 +103,6 @@ typedef struct {
     Vector *last_vector;
     HostTable *tables;
     LayerCache *caches;
-    /* What loading did for a device that has no FP8 weights. */
-    size_t widened_elements;
-    bool declined_mxfp8;
 } Parameters;
 
 /* "SCOPE.NAME", for as long as the parameters live. */

@@ -66,7 +66,7 @@ typedef struct {
     Extent kept_columns; /* the only ones to stream and measure; with a count of 0, all */
     const Tensor *values;
     const Tensor *scales; /* NULL unless it has plain block scales */
-    CsfScales compressed; /* checkpoint_stream() expands them; a device could take them instead */
+    CsfScales compressed; /* checkpoint_stream() expands them, and gives their bases */
     ScaleGrid grid;       /* checkpoint_stream() spreads it */
 } StoredMatrix;
 
@@ -96,7 +96,7 @@ enum {
 
 /* Where checkpoint_stream() sends a matrix. */
 typedef struct {
-    /* The matrix's own; or, for one of 16 or 32 bits, FP4 or MXFP8; or, for one of 8 bits, BF16. */
+    /* The matrix's own; or, for one of 16 or 32 bits, FP4 or MXFP8. */
     Format format;
     float global_scale; /* for quantizing: from quantize_global_scale() */
     ThreadPool *pool;   /* for quantizing; NULL does it on this thread */

@@ -69,3 +69,15 @@ bool csf_expand_rows(const CsfScales *csf, Extent rows, uint8_t *scales, Error *
     return csf->codec == CSF_SLABS ? csf_expand_slabs(csf, rows, scales, error)
                                    : csf_expand_blocks(csf, rows, scales, error);
 }
+
+uint8_t csf_base(const CsfScales *csf, int row)
+{
+    return csf->codec == CSF_SLABS ? csf_base_in_slabs(csf, row)
+                                   : csf->streams[CSF_BASES]->data[row];
+}
+
+size_t csf_exception_count(const CsfScales *csf)
+{
+    return csf->codec == CSF_SLABS ? csf->streams[CSF_SLAB_EXCEPTIONS]->bytes / sizeof(uint32_t)
+                                   : csf->streams[CSF_BLOCK_EXCEPTIONS]->bytes / sizeof(uint16_t);
+}

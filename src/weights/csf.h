@@ -40,6 +40,11 @@ enum {
     CSF_BLOCK_EXCEPTIONS
 };
 
+static inline int csf_offset_bits(Format format)
+{
+    return format == FORMAT_NVFP4 ? 4 : 1;
+}
+
 /* A matrix's scales as they are stored. The streams do not hold its size. */
 typedef struct {
     CsfCodec codec;
@@ -67,6 +72,10 @@ bool csf_expand(const CsfScales *csf, uint8_t *scales, Error *error);
 
 /* The same, but only these rows are sure to be written, and the offsets of others are not read. */
 bool csf_expand_rows(const CsfScales *csf, Extent rows, uint8_t *scales, Error *error);
+
+/* These two also come after csf_check(). */
+uint8_t csf_base(const CsfScales *csf, int row);
+size_t csf_exception_count(const CsfScales *csf);
 
 /* Whether scales of this size have an encoding in slabs. */
 bool csf_fits_slabs(Format format, int rows, int columns);

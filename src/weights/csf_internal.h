@@ -3,11 +3,6 @@
 
 #include "weights/csf.h"
 
-static inline int csf_offset_bits(Format format)
-{
-    return format == FORMAT_NVFP4 ? 4 : 1;
-}
-
 /* So that no offset leads past the last byte. */
 static inline int csf_largest_base(Format format)
 {
@@ -20,6 +15,7 @@ bool csf_refuse(const Tensor *stream, Error *error, const char *format, ...) PRI
 bool csf_check_size(const CsfScales *csf, int stream, size_t bytes, Error *error);
 bool csf_check_base(const CsfScales *csf, int stream, int row, uint8_t base, Error *error);
 
+uint8_t csf_base_in_slabs(const CsfScales *csf, int row);
 bool csf_check_slabs(const CsfScales *csf, Error *error);
 bool csf_expand_slabs(const CsfScales *csf, Extent rows, uint8_t *scales, Error *error);
 

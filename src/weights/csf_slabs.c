@@ -40,6 +40,11 @@ bool csf_fits_slabs(Format format, int rows, int columns)
            (format == FORMAT_MXFP4 || columns % 2 == 0);
 }
 
+uint8_t csf_base_in_slabs(const CsfScales *csf, int row)
+{
+    return csf->streams[CSF_FIXED]->data[base_at(layout_of(csf->format, csf->columns), row)];
+}
+
 bool csf_check_slabs(const CsfScales *csf, Error *error)
 {
     if (!csf_fits_slabs(csf->format, csf->rows, csf->columns)) {

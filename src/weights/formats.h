@@ -37,6 +37,7 @@ typedef struct {
     const uint8_t *scales;
     float global_scale;      /* multiplies every element; 1 unless the format is NVFP4 */
     const float *row_scales; /* FORMAT_FP8 only */
+    const uint8_t *bases;    /* of each row, if the scales were compressed (see csf.h); or NULL */
 } StoredRows;
 
 /* In lower case, as flags spell it. For the host only. */
@@ -87,6 +88,23 @@ SHARED_INLINE size_t stored_scale_bytes(const StoredRows *stored)
 {
     int rows = stored->format == FORMAT_FP8 ? ROUND_UP(stored->rows, FP8_TILE_ROWS) : stored->rows;
     return format_scale_bytes(stored->format, (size_t)rows * (size_t)stored->columns);
+}
+
+/* Some of the rows. In FORMAT_FP8 they start a tile, or else end within the first. */
+SHARED_INLINE StoredRows stored_rows_slice(const StoredRows *stored, int first, int count)
+{
+    Format format = stored->format;
+    size_t columns = (size_t)stored->columns;
+    int scaled_alike = format == FORMAT_FP8 ? first % FP8_TILE_ROWS : 0;
+    StoredRows slice = *stored;
+    slice.rows = count;
+    slice.values = (const char *)stored->values + format_value_bytes(format, first * columns);
+    if (stored->scales) {
+        slice.scales += format_scale_bytes(format, (first - scaled_alike) * columns);
+    }
+    slice.row_scales = stored->row_scales ? stored->row_scales + first : NULL;
+    slice.bases = stored->bases ? stored->bases + first : NULL;
+    return slice;
 }
 
 SHARED_INLINE float float_from_bits(uint32_t bits)
@@ -184,18 +202,24 @@ SHARED_INLINE unsigned fp4_code_at(const void *values, size_t index)
     return (((const uint8_t *)values)[index / 2] >> (4 * (index % 2))) & 15U;
 }
 
+/* Of the tile of FORMAT_FP8 that holds an element. */
+SHARED_INLINE float fp8_tile_scale(const StoredRows *stored, int row, int column)
+{
+    size_t across = (size_t)(stored->columns / FP8_TILE_COLUMNS);
+    size_t tile = (size_t)(row / FP8_TILE_ROWS) * across + (size_t)(column / FP8_TILE_COLUMNS);
+    float scale;
+    memcpy(&scale, stored->scales + tile * sizeof scale, sizeof scale);
+    return scale;
+}
+
 /* All that multiplies one element of either FP8 format. */
 SHARED_INLINE float fp8_scale_at(const StoredRows *stored, int row, int column)
 {
-    size_t across = (size_t)(stored->columns / FP8_TILE_COLUMNS);
-    size_t group = (size_t)(column / FP8_TILE_COLUMNS);
     if (stored->format == FORMAT_MXFP8) {
-        return e8m0_to_float(stored->scales[(size_t)row * across + group]);
+        size_t index = (size_t)row * (size_t)stored->columns + (size_t)column;
+        return e8m0_to_float(stored->scales[index / FP8_TILE_COLUMNS]);
     }
-    float scale;
-    size_t tile = (size_t)(row / FP8_TILE_ROWS) * across + group;
-    memcpy(&scale, stored->scales + tile * sizeof scale, sizeof scale);
-    return scale * stored->row_scales[row];
+    return fp8_tile_scale(stored, row, column) * stored->row_scales[row];
 }
 
 /* One element, with every scale applied. */

@@ -149,28 +149,3 @@ bool fp8_has_nan(const StoredRows *stored)
     }
     return memchr(largest, E4M3_NAN, sizeof largest) != NULL;
 }
-
-StoredRows fp8_widen_to_bf16(const StoredRows *stored, uint16_t *values)
-{
-    float levels[UINT8_MAX + 1];
-    for (size_t byte = 0; byte < COUNT_OF(levels); byte++) {
-        levels[byte] = signed_e4m3_to_float((uint8_t)byte);
-    }
-    const uint8_t *bytes = stored->values;
-    size_t at = 0;
-    for (int row = 0; row < stored->rows; row++) {
-        for (int first = 0; first < stored->columns; first += FP8_TILE_COLUMNS) {
-            float scale = fp8_scale_at(stored, row, first);
-            for (int i = 0; i < FP8_TILE_COLUMNS; i++, at++) {
-                values[at] = bf16_from_float(levels[bytes[at]] * scale);
-            }
-        }
-    }
-    return (StoredRows){
-        .format = FORMAT_BF16,
-        .rows = stored->rows,
-        .columns = stored->columns,
-        .values = values,
-        .global_scale = 1,
-    };
-}

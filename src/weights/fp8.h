@@ -31,8 +31,5 @@ bool fp8_find_grid(const Tensor *scales, int experts, int rows, int columns, Sca
 /* Gives `stored` its scales. They lie in `*memory`, which the caller frees even if this fails. */
 bool fp8_spread_scales(const ScaleGrid *grid, StoredRows *stored, float **memory, Error *error);
 
-/* These two take either FP8 format. */
+/* Takes either FP8 format. */
 bool fp8_has_nan(const StoredRows *stored);
-
-/* Returns a view of `values`. It is exact if the scales are powers of two. */
-StoredRows fp8_widen_to_bf16(const StoredRows *stored, uint16_t *values);

@@ -325,6 +325,7 @@ static bool read_settings(const Json *settings, const Json *config, Recipe *reci
         !check_encoding(settings, error)) {
         return false;
     }
+    recipe->says_csf = json_member(settings, "weight_scale_encoding") != NULL;
     if (strncasecmp(method, "modelopt", strlen("modelopt")) == 0) {
         return read_modelopt(settings, recipe, error);
     }

@@ -25,6 +25,7 @@ typedef enum {
 typedef struct {
     RecipeMethod method;
     bool quantized; /* the config says that some of the matrices that we run are quantized */
+    bool says_csf;  /* of all the routed experts' scales */
     ModuleSet in_format[FORMAT_COUNT];
     ModuleSet excluded;
 } Recipe;

@@ -27,6 +27,7 @@ StoredMatrix stored_matrix_slice(const StoredMatrix *matrix, int first_row, int 
     if (whole->scales) {
         slice.stored.scales = whole->scales + format_scale_bytes(whole->format, skipped);
     }
+    slice.stored.bases = whole->bases ? whole->bases + first_row : NULL;
     return slice;
 }
 
@@ -237,15 +238,9 @@ static bool send_fp8(const StoredMatrix *piece, int first_row, const RowSink *si
 {
     StoredRows output = piece->stored;
     float *scales = NULL;
-    uint16_t *widened = NULL;
-    bool ok = !piece->grid.tensor || fp8_spread_scales(&piece->grid, &output, &scales, error);
-    if (ok && sink->format != output.format) {
-        widened = memory_new(value_bytes(&output), sizeof *widened);
-        output = fp8_widen_to_bf16(&output, widened);
-    }
-    ok = ok && sink->write(sink->context, first_row, &output, error);
+    bool ok = (!piece->grid.tensor || fp8_spread_scales(&piece->grid, &output, &scales, error)) &&
+              sink->write(sink->context, first_row, &output, error);
     free(scales);
-    free(widened);
     return ok;
 }
 
@@ -288,7 +283,7 @@ static bool stream_pieces(Checkpoint *checkpoint, const StoredMatrix *matrix, co
 }
 
 static bool expand_scales(Checkpoint *checkpoint, const CsfScales *csf, int rows, uint8_t *scales,
-                          Error *error)
+                          uint8_t *bases, Error *error)
 {
     bool ok = true;
     for (int i = 0; ok && i < CSF_MAX_STREAMS && csf->streams[i]; i++) {
@@ -296,6 +291,9 @@ static bool expand_scales(Checkpoint *checkpoint, const CsfScales *csf, int rows
         ok = fetch_bytes(checkpoint, stream->name, stream->data, stream->bytes, error);
     }
     ok = ok && csf_expand_rows(csf, (Extent){csf->first_row, rows}, scales, error);
+    for (int row = 0; ok && row < rows; row++) {
+        bases[row] = csf_base(csf, csf->first_row + row);
+    }
     for (int i = 0; i < CSF_MAX_STREAMS && csf->streams[i]; i++) {
         release_bytes(checkpoint, csf->streams[i]->data, csf->streams[i]->bytes);
         checkpoint->streamed_bytes += csf->streams[i]->bytes * rows / csf->rows;
@@ -307,8 +305,7 @@ bool checkpoint_stream(Checkpoint *checkpoint, const StoredMatrix *matrix, const
                        Error *error)
 {
     const StoredRows *whole = &matrix->stored;
-    bool widening = format_is_fp8(whole->format) && sink->format == FORMAT_BF16;
-    bool quantizing = sink->format != whole->format && !widening;
+    bool quantizing = sink->format != whole->format;
     assert(!quantizing || (quantize_makes(sink->format) && !format_is_quantized(whole->format)));
     if (quantizing && whole->columns % format_group(sink->format) != 0) {
         return error_field(error, "quantization",
@@ -325,11 +322,14 @@ bool checkpoint_stream(Checkpoint *checkpoint, const StoredMatrix *matrix, const
     }
     const CsfScales *csf = &matrix->compressed;
     uint8_t *scales = memory_new(csf->rows, csf->columns);
+    uint8_t *bases = memory_new(whole->rows, 1);
     StoredMatrix expanded = *matrix;
+    expanded.stored.bases = bases;
     expanded.stored.scales = scales + (size_t)csf->first_row * csf->columns;
-    bool ok = expand_scales(checkpoint, csf, whole->rows, scales, error) &&
+    bool ok = expand_scales(checkpoint, csf, whole->rows, scales, bases, error) &&
               stream_pieces(checkpoint, &expanded, sink, error);
     free(scales);
+    free(bases);
     return ok;
 }
 

@@ -35,29 +35,6 @@ static void the_cpu_back_ends_pass(void **state)
     buffer_free(&report);
 }
 
-static void fp8_cases_are_skipped_on_a_device_without_them(void **state)
-{
-    (void)state;
-    Error error;
-    Device *device = reference_open(&error);
-    assert_ok(device, error);
-    device->has_fp8_weights = false;
-    Buffer report = {0};
-    Check check = {
-        .subjects = {{"narrow", {device, device, device}, true, CHECK_SMALL}},
-        .subject_count = 1,
-        .only = "linear|moe",
-        .print = collect,
-        .context = &report,
-    };
-    CheckTally tally;
-    assert_ok(check_run(&check, &tally, &error), error);
-    assert_non_null(strstr(report.data, "nvfp4"));
-    assert_null(strstr(report.data, "fp8"));
-    check_close_subjects(&check);
-    buffer_free(&report);
-}
-
 /* Each of these is the reference's op with one fault. */
 
 static float *last_element(Device *device, Rows rows)
@@ -496,7 +473,6 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_cpu_back_ends_pass),
-        cmocka_unit_test(fp8_cases_are_skipped_on_a_device_without_them),
         cmocka_unit_test(every_fault_is_found),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -137,7 +137,6 @@ Device *cpu_open(const DeviceOptions *options, Error *error)
         .activation_format = FORMAT_F32,
         .cache_format = options->float32 ? FORMAT_F32 : FORMAT_F16,
         .has_fp8_cache = true,
-        .has_fp8_weights = true,
         .steps_in_flight = 1,
     };
     snprintf(description.name, sizeof description.name, "CPU (%s%s, %d thread%s)",

@@ -12,6 +12,7 @@
 extern "C" {
 #include "base/memory.h"
 #include "base/thread_pool.h"
+#include "kernels/cuda/layout.h"
 #include "kernels/device.h"
 #include "kernels/sampling.h"
 }

@@ -37,7 +37,7 @@ void cuda_embed(Device *device, const EmbedOp *op)
 {
     CudaDevice *gpu = cuda_device(device);
     Weights table = op->table ? matrix_weights(op->table) : Weights{};
-    assert(!op->table || table.format == FORMAT_BF16);
+    assert(!op->table || table.layout == LAYOUT_BF16);
     if (gpu->pass.all.capacity > 0) {
         launch(gpu, embed_kernel, {dim3(gpu->pass.all.capacity), THREADS, 0}, gpu->pass.step,
                gpu->plan.slots, table, op->tokens, op->output);

@@ -4,6 +4,9 @@
 namespace
 {
 
+/* From here on, a pass that only puts the input in panels costs less than it saves. */
+constexpr int TALL_BANDS = 256;
+
 void run_linear(CudaDevice *gpu, const LinearOp *op, RowRange range)
 {
     if (range.capacity == 0) {
@@ -19,7 +22,10 @@ void run_linear(CudaDevice *gpu, const LinearOp *op, RowRange range)
         multiply_single(gpu, {op->input, {product}});
         return;
     }
-    product.input = prepare_input(&scratch, op->input, range, op->samples_only);
+    product.input_in_panels = uses_wgmma(gpu, range) &&
+                              (op->input.norm.weight || product.weights.bands >= TALL_BANDS);
+    product.input =
+        prepare_input(&scratch, op->input, {range, op->samples_only, product.input_in_panels});
     multiply(gpu, product);
 }
 

@@ -1,15 +1,14 @@
-/* Making matrices: repacking a checkpoint's rows into tiles (see tiles.cuh), or inventing them. */
+/* Making matrices, and repacking a checkpoint's rows into their tiles (see tiles.cuh). */
 #include <stdlib.h>
 
-#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/packing.cuh"
 
 namespace
 {
 
 constexpr int THREADS = 256;
-constexpr int LARGEST_E8M0 = 254 - SCALE_EXPONENT; /* 2^9; a trained weight is far below */
 
-/* Stored row i becomes the matrix's row first_row + i * row_step. */
+/* Stored row i becomes the expert's row first_row + i * row_step. */
 struct Placement {
     int expert;
     int part;
@@ -17,38 +16,47 @@ struct Placement {
     int row_step;
 };
 
-/* Eight codes in the checkpoint's order, as one word of a tile. */
-__device__ uint32_t pack_codes(uint32_t stored)
-{
-    uint32_t word = 0;
-    for (int i = 0; i < 8; i++) {
-        word |= place_code((stored >> (4 * i)) & 15, i / 2) << (i % 2 * 16);
-    }
-    return word;
-}
+/* A lane's 16 columns of one row, on their way to a tile. */
+struct Share {
+    Layout layout;
+    char *tile;
+    int lane;
+    int parity; /* of the row in the tile */
+    int stored_row;
+    int column;
+};
 
-__device__ uint8_t pack_scale(Format format, uint8_t stored)
-{
-    if (format == FORMAT_MXFP4) {
-        return stored + SCALE_EXPONENT;
-    }
-    return bf16_from_float(ldexpf(e4m3_to_float(stored), SCALE_EXPONENT)) >> 4;
-}
-
-__device__ void pack_fp4(const Weights &weights, int expert, int row, int column,
-                         const StoredRows &stored, size_t element)
+__device__ void pack_fp4(const Share &share, const StoredRows &stored, size_t element)
 {
     uint2 codes = static_cast<const uint2 *>(stored.values)[element / LANE_COLUMNS];
     uint8_t scale = stored.scales[element / format_group(stored.format)];
     if (stored.format == FORMAT_NVFP4 && scale == 0) {
         codes = make_uint2(0, 0); /* a packed scale cannot be zero */
     }
-    char *tile = tile_at(weights, expert, row / BAND_ROWS, column / TILE_COLUMNS);
-    int lane = lane_owning(row, column);
-    reinterpret_cast<uint2 *>(tile)[2 * lane + row % 2] =
+    reinterpret_cast<uint2 *>(share.tile)[2 * share.lane + share.parity] =
         make_uint2(pack_codes(codes.x), pack_codes(codes.y));
-    if (column % format_group(stored.format) == 0) {
-        tile[scale_offset(stored.format, lane) + row % 2] = pack_scale(stored.format, scale);
+    if (!is_compressed(share.layout) && share.column % format_group(stored.format) == 0) {
+        share.tile[scale_offset(share.layout, share.lane) + share.parity] =
+            pack_scale(share.layout, scale);
+    }
+}
+
+__device__ void pack_fp8(const Share &share, const StoredRows &stored, size_t element)
+{
+    const uint2 *values = static_cast<const uint2 *>(stored.values) + element / 8;
+    for (int half = 0; half < 2; half++) {
+        reinterpret_cast<uint2 *>(share.tile)[2 * (half * WARP + share.lane) + share.parity] =
+            make_uint2(pack_e4m3(values[half].x), pack_e4m3(values[half].y));
+    }
+    if (share.column % FP8_TILE_COLUMNS != 0) {
+        return;
+    }
+    char *scales = share.tile + scale_offset(share.layout, share.lane);
+    if (share.layout == LAYOUT_MXFP8) {
+        scales[share.parity] = pack_scale(share.layout, stored.scales[element / FP8_TILE_COLUMNS]);
+    } else if (share.lane < 4) { /* the first quad's scales are those of all */
+        reinterpret_cast<uint32_t *>(scales)[share.parity] =
+            pack_fp8_scale(fp8_tile_scale(&stored, share.stored_row, share.column));
     }
 }
 
@@ -61,66 +69,57 @@ __global__ void pack_kernel(Weights weights, StoredRows stored, Placement placem
     if (stored_row >= stored.rows) {
         return;
     }
-    bool is_fp4 = format_is_fp4(stored.format);
-    if (element == 0) {
-        weights.factors[placement.expert * MATRIX_MAX_PARTS + placement.part] =
-            is_fp4 ? stored.global_scale * FP4_FACTOR : 1.0F;
-    }
+    Layout layout = weights.layout;
     int row = placement.first_row + stored_row * placement.row_step;
-    if (is_fp4) {
-        pack_fp4(weights, placement.expert, row, column, stored, element);
-        return;
+    float *factors = weights.factors + placement.expert * weights.factors_an_expert;
+    if (layout == LAYOUT_FP8 && column == 0) {
+        factors[row] = stored.row_scales[stored_row] * WIDENED_FACTOR;
+    } else if (element == 0) {
+        factors[placement.part] = layout == LAYOUT_BF16 ? 1 : stored.global_scale * WIDENED_FACTOR;
     }
-    for (int i = column; i < column + LANE_COLUMNS; i += 2) {
-        *bf16_pair_at(weights, placement.expert, row, i) = pack_pair(
-            stored_element(&stored, stored_row, i), stored_element(&stored, stored_row, i + 1));
-    }
-}
 
-/* Every code is equally likely. NVFP4 scales lie between 1 and 2, and MXFP4 scales are 1 or 2. */
-__device__ uint32_t random_word(Format format, int offset_in_tile, Random random)
-{
-    if (format == FORMAT_BF16) {
-        float low = random_signed(&random);
-        return pack_pair(low, random_signed(&random));
-    }
-    uint32_t bits = random_next(&random);
-    if (offset_in_tile < TILE_CODE_BYTES) {
-        return bits;
-    }
-    if (format == FORMAT_NVFP4) {
-        return pack_scale(format, 0x38) * 0x01010101U + (bits & 0x07070707U);
-    }
-    return pack_scale(format, 127) * 0x01010101U + (bits & 0x01010101U);
-}
-
-/* The root mean square of what random_word() makes. */
-float random_deviation(Format format)
-{
-    constexpr float OF_CODES = 2.926F / FP4_FACTOR;
-    if (format == FORMAT_BF16) {
-        return 0.577F;
-    }
-    return OF_CODES * (format == FORMAT_NVFP4 ? 1.466F : 1.581F);
-}
-
-__global__ void randomize_kernel(Weights weights, int experts, uint64_t seed, float factor)
-{
-    int bytes = tile_bytes(weights.format);
-    size_t words = static_cast<size_t>(experts) * weights.bands * weights.band_tiles * bytes / 4;
-    size_t first = static_cast<size_t>(blockIdx.x) * THREADS + threadIdx.x;
-    size_t stride = static_cast<size_t>(gridDim.x) * THREADS;
-    for (size_t i = first; i < words; i += stride) {
-        uint32_t word = random_word(weights.format, 4 * i % bytes, {seed, 2 * i});
-        if (weights.format == FORMAT_BF16) { /* which has no global scale */
-            word = multiply_pairs(word, pack_pair(factor, factor));
+    char *tile = band_at(weights, placement.expert, row / BAND_ROWS) +
+                 tile_offset(layout, column / TILE_COLUMNS);
+    Share share = {layout, tile, lane_owning(row, column), row % 2, stored_row, column};
+    if (holds_fp4(layout)) {
+        pack_fp4(share, stored, element);
+    } else if (layout != LAYOUT_BF16) {
+        pack_fp8(share, stored, element);
+    } else {
+        for (int i = column; i < column + LANE_COLUMNS; i += 2) {
+            *bf16_pair_at(weights, placement.expert, row, i) = pack_pair(
+                stored_element(&stored, stored_row, i), stored_element(&stored, stored_row, i + 1));
         }
-        reinterpret_cast<uint32_t *>(weights.tiles)[i] = word;
-    }
-    for (size_t i = first; i < static_cast<size_t>(experts) * MATRIX_MAX_PARTS; i += stride) {
-        weights.factors[i] = weights.format == FORMAT_BF16 ? 1.0F : factor;
     }
 }
+
+/* For compress_kernel(). */
+struct StoredScales {
+    StoredRows stored;
+    int first_row; /* among those of all experts */
+    int row_step;
+
+    __host__ __device__ int end_row() const
+    {
+        return first_row + (stored.rows - 1) * row_step + 1;
+    }
+
+    __device__ bool has(int row) const
+    {
+        return row >= first_row && row < end_row() && (row - first_row) % row_step == 0;
+    }
+
+    __device__ uint8_t base(int row) const
+    {
+        return stored.bases[(row - first_row) / row_step];
+    }
+
+    __device__ uint8_t scale(int row, int column) const
+    {
+        size_t element = static_cast<size_t>((row - first_row) / row_step) * stored.columns + column;
+        return stored.scales[element / format_group(stored.format)];
+    }
+};
 
 Placement place_piece(const MatrixShape &shape, const MatrixPiece &piece, int first_row)
 {
@@ -133,25 +132,63 @@ Placement place_piece(const MatrixShape &shape, const MatrixPiece &piece, int fi
     return {piece.expert, piece.part, first_row, 1};
 }
 
-bool check_scales(const StoredRows &stored, Error *error)
+float largest_scale(const StoredRows &stored)
 {
-    if (stored.format != FORMAT_MXFP4) {
-        return true;
+    size_t bytes = stored_scale_bytes(&stored);
+    if (stored.format != FORMAT_FP8) {
+        uint8_t largest = 0;
+        for (size_t i = 0; i < bytes; i++) {
+            largest = MAX(largest, stored.scales[i]);
+        }
+        return e8m0_to_float(largest);
     }
-    size_t elements = static_cast<size_t>(stored.rows) * stored.columns;
-    uint8_t largest = 0;
-    for (size_t i = 0; i < format_scale_bytes(stored.format, elements); i++) {
-        largest = MAX(largest, stored.scales[i]);
+    float largest = 0;
+    for (size_t i = 0; i < bytes; i += sizeof(float)) {
+        float scale;
+        memcpy(&scale, stored.scales + i, sizeof scale);
+        largest = MAX(largest, scale);
     }
-    return largest <= LARGEST_E8M0 ||
-           error_set(error, ERROR_INVALID,
-                     "an MXFP4 scale is 2^%d, and the GPU takes at most 2^%d: use NVFP4",
-                     largest - 127, LARGEST_E8M0 - 127);
+    return largest;
 }
 
-size_t stored_bytes(Format format, size_t elements)
+/* They are stored too large, and must stay finite. Those of trained weights are far below. */
+bool check_scales(const StoredRows &stored, Error *error)
 {
-    return format_value_bytes(format, elements) + format_scale_bytes(format, elements);
+    if (!format_is_quantized(stored.format) || stored.format == FORMAT_NVFP4) {
+        return true;
+    }
+    int limit = FLT_MAX_EXP - 1 - (format_is_fp4(stored.format) ? SCALE_EXPONENT : FP8_SCALE_EXPONENT);
+    float largest = largest_scale(stored);
+    return largest <= ldexpf(1, limit) ||
+           error_set(error, ERROR_INVALID,
+                     "a block's scale is %g, and in %s the GPU takes at most 2^%d: use --device cpu",
+                     largest, format_name(stored.format), limit);
+}
+
+/* A bay that is being filled. */
+struct Cargo {
+    Bay *bay;
+    size_t bytes;
+
+    /* Points `array` to where it will be on the device. */
+    template <typename T>
+    void add(const T *&array, size_t size)
+    {
+        if (size > 0) {
+            memcpy(bay->host + bytes, array, size);
+            array = reinterpret_cast<const T *>(bay->device + bytes);
+            bytes += size;
+        }
+    }
+};
+
+/* How many rows go together: whole units, or else one. */
+int rows_a_bay(const StoredRows &stored)
+{
+    size_t elements = static_cast<size_t>(MATRIX_ROW_UNIT) * stored.columns;
+    size_t bytes = format_value_bytes(stored.format, elements) +
+                   format_scale_bytes(stored.format, elements) + MATRIX_ROW_UNIT * sizeof(float);
+    return MAX(BAY_BYTES / bytes * MATRIX_ROW_UNIT, 1);
 }
 
 /* Starts copying rows that fit in one bay to the device, and repacking them there. */
@@ -163,29 +200,41 @@ bool send_rows(CudaDevice *gpu, const Weights &weights, StoredRows stored, Place
         return false;
     }
     size_t elements = static_cast<size_t>(stored.rows) * stored.columns;
-    size_t value_bytes = format_value_bytes(stored.format, elements);
-    size_t bytes = stored_bytes(stored.format, elements);
-    memcpy(bay->host, stored.values, value_bytes);
-    if (bytes > value_bytes) {
-        memcpy(bay->host + value_bytes, stored.scales, bytes - value_bytes);
-    }
-    stored.values = bay->device;
-    stored.scales = reinterpret_cast<const uint8_t *>(bay->device + value_bytes);
-    cudaMemcpyAsync(bay->device, bay->host, bytes, cudaMemcpyHostToDevice, gpu->stream);
+    Cargo cargo = {bay};
+    cargo.add(stored.values, format_value_bytes(stored.format, elements));
+    cargo.add(stored.scales, stored_scale_bytes(&stored));
+    cargo.add(stored.row_scales, weights.layout == LAYOUT_FP8 ? stored.rows * sizeof(float) : 0);
+    cargo.add(stored.bases, is_compressed(weights.layout) ? stored.rows : 0);
+    cudaMemcpyAsync(bay->device, bay->host, cargo.bytes, cudaMemcpyHostToDevice, gpu->stream);
     pack_kernel<<<DIVIDE_UP(elements / LANE_COLUMNS, THREADS), THREADS, 0, gpu->stream>>>(
         weights, stored, placement);
+    if (is_compressed(weights.layout)) {
+        int first_row = placement.expert * weights.bands * BAND_ROWS + placement.first_row;
+        StoredScales source = {stored, first_row, placement.row_step};
+        int first_band = first_row / BAND_ROWS;
+        compress_kernel<<<DIVIDE_UP(source.end_row(), BAND_ROWS) - first_band,
+                          COMPRESSING_WARPS * WARP, 0, gpu->stream>>>(weights, source, first_band);
+    }
     staging_send(gpu, bay);
     return cuda_ok(cudaGetLastError(), "loading the weights", error);
 }
 
-StoredRows slice_rows(StoredRows stored, int first, int count)
+Weights describe_weights(const MatrixShape &shape, const MatrixPlan &plan)
 {
-    size_t skipped = static_cast<size_t>(first) * stored.columns;
-    stored.values =
-        static_cast<const char *>(stored.values) + format_value_bytes(stored.format, skipped);
-    stored.scales += format_scale_bytes(stored.format, skipped);
-    stored.rows = MIN(count, stored.rows - first);
-    return stored;
+    Weights weights = {};
+    weights.layout = plan.layout;
+    weights.bands = plan.bands;
+    weights.band_tiles = plan.band_tiles;
+    weights.band_bytes = band_bytes(plan.layout, plan.band_tiles);
+    weights.factors_an_expert = plan.factors_an_expert;
+    weights.output_width = matrix_output_width(&shape);
+    weights.gated = shape.gated;
+    int end = 0;
+    for (int part = 0; part < MATRIX_MAX_PARTS - 1; part++) {
+        end += shape.part_rows[part] / BAND_ROWS;
+        weights.part_ends[part] = part + 1 < shape.part_count ? end : weights.bands;
+    }
+    return weights;
 }
 
 } // namespace
@@ -193,30 +242,23 @@ StoredRows slice_rows(StoredRows stored, int first, int count)
 Matrix *cuda_matrix_create(Device *device, const MatrixShape *shape, Error *error)
 {
     assert(shape->columns % TILE_COLUMNS == 0);
-    Weights weights = {};
-    weights.format = format_is_fp4(shape->format) ? shape->format : FORMAT_BF16;
-    weights.bands = DIVIDE_UP(matrix_rows(shape), BAND_ROWS);
-    weights.band_tiles = shape->columns / TILE_COLUMNS;
-    weights.output_width = matrix_output_width(shape);
-    weights.gated = shape->gated;
-    int end = 0;
-    for (int part = 0; part < MATRIX_MAX_PARTS - 1; part++) {
-        end += shape->part_rows[part] / BAND_ROWS;
-        weights.part_ends[part] = part + 1 < shape->part_count ? end : weights.bands;
-    }
-
-    size_t experts = shape->experts;
-    size_t bytes = experts * weights.bands * weights.band_tiles * tile_bytes(weights.format);
-    size_t factor_bytes = experts * MATRIX_MAX_PARTS * sizeof(float);
-    weights.tiles =
-        static_cast<char *>(device->methods->allocate(device, bytes + factor_bytes, error));
+    MatrixPlan plan = plan_matrix(shape);
+    Weights weights = describe_weights(*shape, plan);
+    weights.tiles = static_cast<char *>(device->methods->allocate(device, plan.bytes, error));
     if (!weights.tiles) {
         return nullptr;
     }
-    weights.factors = reinterpret_cast<float *>(weights.tiles + bytes);
+    weights.spares = reinterpret_cast<Record *>(weights.tiles + plan.bands_bytes);
+    weights.factors = reinterpret_cast<float *>(weights.spares + plan.records);
 
     auto *matrix = static_cast<CudaMatrix *>(memory_new(1, sizeof(CudaMatrix)));
-    *matrix = {{*shape, bytes}, weights};
+    *matrix = {{*shape, plan.bytes}, weights};
+    Record counts = {{0, static_cast<uint32_t>(plan.records - 1)}};
+    if (plan.records > 0 &&
+        !device->methods->upload(device, weights.spares, &counts, sizeof counts, error)) {
+        cuda_matrix_destroy(device, &matrix->base);
+        return nullptr;
+    }
     return &matrix->base;
 }
 
@@ -231,27 +273,18 @@ void cuda_matrix_destroy(Device *device, Matrix *matrix)
 bool cuda_matrix_write(Device *device, Matrix *matrix, const MatrixPiece *piece, Error *error)
 {
     CudaDevice *gpu = cuda_device(device);
-    assert(piece->stored.format == matrix->shape.format);
-    if (!check_scales(piece->stored, error)) {
+    const StoredRows &stored = piece->stored;
+    assert(stored.format == matrix->shape.format && (stored.bases || !matrix->shape.has_bases));
+    if (!check_scales(stored, error)) {
         return false;
     }
-    int slice = BAY_BYTES / stored_bytes(piece->stored.format, piece->stored.columns);
-    assert(slice > 0);
-    for (int first = 0; first < piece->stored.rows; first += slice) {
-        if (!send_rows(gpu, matrix_weights(matrix), slice_rows(piece->stored, first, slice),
+    int slice = rows_a_bay(stored);
+    for (int first = 0; first < stored.rows; first += slice) {
+        StoredRows rows = stored_rows_slice(&stored, first, MIN(slice, stored.rows - first));
+        if (!send_rows(gpu, matrix_weights(matrix), rows,
                        place_piece(matrix->shape, *piece, piece->first_row + first), error)) {
             return false;
         }
     }
     return true;
-}
-
-bool cuda_matrix_randomize(Device *device, Matrix *matrix, uint64_t seed, float deviation,
-                           Error *error)
-{
-    CudaDevice *gpu = cuda_device(device);
-    const Weights &weights = matrix_weights(matrix);
-    randomize_kernel<<<8 * gpu->multiprocessors, THREADS, 0, gpu->stream>>>(
-        weights, matrix->shape.experts, seed, deviation / random_deviation(weights.format));
-    return cuda_ok(cudaGetLastError(), "making random weights", error);
 }

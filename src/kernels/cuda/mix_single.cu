@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(NORM_MAX_THREADS, 2) down_kernel(const __grid_
     int first = blockIdx.y * width;
     RowProduct block(pieces, shared);
     if (warp_index() == 0) {
-        block.fetch(tile_at(mix.down.weights, 0, blockIdx.x, blockIdx.y * pieces.tiles));
+        block.fetch(band_at(mix.down.weights, 0, blockIdx.x) + blockIdx.y * pieces.bytes);
     }
     RowNorm norm({mix.norm.weight + first, mix.norm.epsilon}, width);
     Bf16 *row = block.row();
@@ -63,12 +63,13 @@ __global__ void __launch_bounds__(NORM_MAX_THREADS, 2) down_kernel(const __grid_
 /* Finishes the product down: `low` goes to shared memory, and the gates to the streams. */
 __device__ void activate(const Mix &mix, Bf16 *low)
 {
+    constexpr int QUADS = WARP / 4;
     const Weights &weights = mix.down.weights;
     int rank = mix.up.weights.band_tiles * TILE_COLUMNS;
     int splits = mix.down_pieces.splits * mix.streams.count;
 #pragma unroll 1
     for (int pair = threadIdx.x; pair < down_pairs(mix); pair += blockDim.x) {
-        float factor = weights.factors[part_of(weights, 2 * pair / BAND_ROWS)];
+        float2 factors = load_factors(weights, 0, pair / QUADS, pair % QUADS);
         float2 partials[MAX_SPLITS];
 #pragma unroll
         for (int i = 0; i < MAX_SPLITS; i++) {
@@ -79,7 +80,7 @@ __device__ void activate(const Mix &mix, Bf16 *low)
         for (float2 partial : partials) {
             sum = make_float2(sum.x + partial.x, sum.y + partial.y);
         }
-        const float values[] = {fmaf(sum.x, factor, 0.0F), fmaf(sum.y, factor, 0.0F)};
+        const float values[] = {fmaf(sum.x, factors.x, 0.0F), fmaf(sum.y, factors.y, 0.0F)};
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             int column = 2 * pair + i;
@@ -104,7 +105,7 @@ __global__ void __launch_bounds__(MAX_SPLITS *WARP, 2) up_kernel(const __grid_co
     auto band_of = [&](int stream) { return static_cast<int>(stream * gridDim.x + blockIdx.x); };
     RowProduct block(pieces, shared);
     if (warp_index() == 0) {
-        block.fetch(tile_at(mix.up.weights, 0, band_of(lane_index()), 0));
+        block.fetch(band_at(mix.up.weights, 0, band_of(lane_index())));
     }
     int stream = min(quad_lane(), streams.count - 1);
     Finish finish = load_finish(mix.up, 0, band_of(stream));

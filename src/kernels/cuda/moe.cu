@@ -46,6 +46,15 @@ __global__ void __launch_bounds__(THREADS, 1)
     store_octet(to, sum);
 }
 
+/* With wgmma, all the rows that a layer's products read are in panels. */
+void multiply_rows(CudaDevice *gpu, Product &product, RowRange range)
+{
+    product.rows = range;
+    product.input_in_panels = uses_wgmma(gpu, range);
+    product.output_in_panels = product.input_in_panels && product.weights.gated;
+    multiply(gpu, product);
+}
+
 /* Returns the shared expert's output. */
 const Bf16 *run_shared_expert(Scratch *scratch, const MoeOp *op, const Bf16 *input, RowRange range)
 {
@@ -54,8 +63,7 @@ const Bf16 *run_shared_expert(Scratch *scratch, const MoeOp *op, const Bf16 *inp
     for (const Matrix *matrix : matrices) {
         Product product =
             product_into(scratch, matrix, rows, range.first + range.capacity, FORMAT_BF16);
-        product.rows = range;
-        multiply(scratch->gpu, product);
+        multiply_rows(scratch->gpu, product, range);
         rows = product.output.rows.data;
     }
     return static_cast<const Bf16 *>(rows);
@@ -108,11 +116,10 @@ void run_moe(CudaDevice *gpu, const MoeOp *op, RowRange range)
     Scratch scratch = {gpu};
     size_t rows = range.first + range.capacity;
     size_t pairs = rows * op->top_k;
-    const Bf16 *normed = prepare_input(&scratch, op->input, range, false);
+    const Bf16 *normed = prepare_input(&scratch, op->input, {range, false, uses_wgmma(gpu, range)});
 
     Product router = product_into(&scratch, op->router, normed, rows, FORMAT_F32);
-    router.rows = range;
-    multiply(gpu, router);
+    multiply_rows(gpu, router, range);
     const Bf16 *shared = op->shared_down ? run_shared_expert(&scratch, op, normed, range) : nullptr;
 
     Routing routing = plan_routing(&scratch, op, range);
@@ -120,17 +127,15 @@ void run_moe(CudaDevice *gpu, const MoeOp *op, RowRange range)
     route(gpu, routing);
 
     Product gate_up = product_into(&scratch, op->gate_up, normed, pairs, FORMAT_BF16);
-    gate_up.rows = range;
     gate_up.groups = routing.groups;
     gate_up.pairs_an_input = op->top_k;
     gate_up.groups_are_new = true;
-    multiply(gpu, gate_up);
+    multiply_rows(gpu, gate_up, range);
 
     Product down = product_into(&scratch, op->down, gate_up.output.rows.data, pairs, FORMAT_BF16);
-    down.rows = range;
     down.groups = routing.groups;
     down.pairs_an_input = 1;
-    multiply(gpu, down);
+    multiply_rows(gpu, down, range);
 
     dim3 blocks(range.capacity, DIVIDE_UP(op->output.rows.width, 8 * THREADS));
     launch(gpu, combine_kernel, {blocks, THREADS, 0}, routing,

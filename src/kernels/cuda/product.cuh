@@ -36,7 +36,24 @@ struct Product {
     Groups groups;       /* only for routed experts */
     int pairs_an_input;  /* top_k if the input has a row for each row, and 1 if for each pair */
     bool groups_are_new; /* the kernel just before this one makes them */
+    /* Only where uses_wgmma(), and the output only if the matrix is gated. */
+    bool input_in_panels;
+    bool output_in_panels;
 };
+
+static inline bool uses_wgmma(const CudaDevice *gpu, RowRange rows)
+{
+    return rows.prompt && gpu->has_wgmma;
+}
+
+/* wgmma reads its B operand from shared memory, and so takes a tile's columns in its own order and
+ * not in that of tiles.cuh. Rows that are `in panels` have them in that order already. This is the
+ * place of a column. */
+__device__ inline int panel_column(int column)
+{
+    int pair = column % TILE_COLUMNS / 2;
+    return column / TILE_COLUMNS * TILE_COLUMNS + pair % 8 * 8 + pair / 8 * 2 + column % 2;
+}
 
 /* Generated rows are summed a split at a time, and the splits' sums are added in order. This is
  * part of the arithmetic, so the batch has no say in it. */
@@ -62,7 +79,7 @@ void multiply_hopper(CudaDevice *gpu, const Product &product);
 
 static inline void multiply(CudaDevice *gpu, const Product &product)
 {
-    if (product.rows.prompt && gpu->has_wgmma) {
+    if (uses_wgmma(gpu, product.rows)) {
         multiply_hopper(gpu, product);
     } else if (product.rows.prompt) {
         multiply_prompt(gpu, product);
@@ -86,9 +103,14 @@ static inline Product product_into(Scratch *scratch, const Matrix *matrix, const
     return product;
 }
 
-/* norm.cu. The BF16 rows of an input over a range, normed into scratch if need be. With
- * `of_samples`, row i is that of sample i. */
-const Bf16 *prepare_input(Scratch *scratch, const Input &input, RowRange range, bool of_samples);
+struct Preparation {
+    RowRange range;
+    bool of_samples; /* row i is that of sample i */
+    bool in_panels;
+};
+
+/* norm.cu. The BF16 rows of an input, in scratch unless they can serve as they are. */
+const Bf16 *prepare_input(Scratch *scratch, const Input &input, const Preparation &how);
 
 __host__ __device__ inline bool is_routed(const Product &product)
 {
@@ -149,11 +171,7 @@ struct Finish {
 __device__ inline Finish load_finish(const Product &product, int expert, int band)
 {
     const Weights &weights = product.weights;
-    const float *factors = weights.factors + expert * MATRIX_MAX_PARTS;
-    int part = part_of(weights, band);
-    Finish finish = {};
-    /* Two loads even of one factor: copying it would wait for it here. */
-    finish.factor = {factors[weights.gated ? 0 : part], factors[weights.gated ? 1 : part]};
+    Finish finish = {load_factors(weights, expert, band, quad_index())};
     finish.column =
         weights.gated ? band * BAND_ROWS / 2 + quad_index() : band * BAND_ROWS + 2 * quad_index();
     int second_bias = weights.gated ? finish.column + weights.output_width

@@ -6,8 +6,9 @@
  * the other's MMAs run, and those are only as wide as the group's blocks of 16 rows that are not
  * empty. A sum runs over all the columns in order, with no split.
  *
- * wgmma takes its B operand's columns in its own order, not in that of our tiles (see tiles.cuh),
- * so the activations are copied a pair at a time, each to its place. */
+ * A multiprocessor issues barely enough instructions to keep its tensor cores busy, so the copies
+ * count too. Rows in panels (see product.cuh) are copied 16 bytes at a time. Others are copied a
+ * pair at a time, each to its place, which is slower. */
 #include <utility>
 
 #include "kernels/cuda/hopper.cuh"
@@ -21,11 +22,11 @@ constexpr int BLOCK_BANDS = WARP_BANDS * CONSUMERS * WARPGROUP / WARP;
 constexpr int COLUMNS = HOPPER_GROUP / MMA_ROWS;
 constexpr int PAIRS = TILE_COLUMNS / 2;
 
-template <Format FORMAT>
+template <Layout LAYOUT>
 struct Shared {
-    static constexpr int STAGES = FORMAT == FORMAT_BF16 ? 4 : 8;
+    static constexpr int STAGES = holds_fp4(LAYOUT) ? 8 : LAYOUT == LAYOUT_BF16 ? 4 : 6;
     uint32_t activations[STAGES][HOPPER_GROUP][PAIRS];
-    char weights[STAGES][BLOCK_BANDS][tile_bytes(FORMAT)];
+    char weights[STAGES][BLOCK_BANDS][tiles_bytes(LAYOUT, 1)];
     int rows[CONSUMERS * WARPGROUP / WARP][HOPPER_GROUP]; /* a copy for each consuming warp */
     Ring<STAGES> ring;
 };
@@ -47,39 +48,69 @@ __device__ Patch find_patch(const Product &product, int groups, int index)
     return patch;
 }
 
-/* Starts copying the pair at from[offset]. The compiler would spend six instructions on the two
+/* Starts copying the pairs at from[offset]. The compiler would spend six instructions on the two
  * addresses, and the producer could not keep up. */
-template <int TO_OFFSET>
-__device__ void copy_pair(uint32_t to, const uint32_t *from, uint32_t offset)
+#define COPY_PAIRS(cache, bytes)                                             \
+    asm volatile("{\n"                                                       \
+                 ".reg .u64 address;\n"                                      \
+                 "mad.wide.u32 address, %2, 4, %1;\n"                        \
+                 "cp.async." cache ".shared.global [%0 + %3], [address], " bytes ";\n" \
+                 "}" ::"r"(to),                                              \
+                 "l"(from), "r"(offset), "n"(TO_OFFSET)                      \
+                 : "memory")
+
+template <int COUNT, int TO_OFFSET>
+__device__ void copy_pairs(uint32_t to, const uint32_t *from, uint32_t offset)
 {
-    asm volatile("{\n"
-                 ".reg .u64 address;\n"
-                 "mad.wide.u32 address, %2, 4, %1;\n"
-                 "cp.async.ca.shared.global [%0 + %3], [address], 4;\n"
-                 "}" ::"r"(to),
-                 "l"(from), "r"(offset), "n"(TO_OFFSET)
-                 : "memory");
+    if constexpr (COUNT == 4) {
+        COPY_PAIRS("cg", "16");
+    } else {
+        COPY_PAIRS("ca", "4");
+    }
 }
 
-/* A lane copies one pair of each of its warp's rows. `to` is that pair's place in the first. */
-template <int... ROW>
-__device__ void copy_rows(uint32_t to, const uint32_t *from, const uint32_t (&offsets)[WARP],
-                          std::integer_sequence<int, ROW...>)
-{
-    (copy_pair<ROW * PAIRS * 4>(to ^ ROW % 8 * 16, from, offsets[ROW]), ...);
-}
+/* A lane's part in copying its warp's 32 rows. The warp takes ROWS of them at a time, and so a lane
+ * as many pairs. Chunks of 16 bytes trade places by the row, as wgmma expects. */
+template <int ROWS>
+struct RowCopier {
+    static constexpr int LANES = WARP / ROWS; /* of a row */
+    static constexpr int PASSES = WARP / ROWS;
+    uint32_t offsets[PASSES];
+
+    /* Lane i says at which pair of the input row i starts. */
+    __device__ explicit RowCopier(uint32_t start)
+    {
+#pragma unroll
+        for (int i = 0; i < PASSES; i++) {
+            offsets[i] = __shfl_sync(ALL_LANES, start, i * ROWS + lane_index() / LANES);
+        }
+    }
+
+    template <int... PASS>
+    __device__ void copy(uint32_t to, const uint32_t *from, std::integer_sequence<int, PASS...>)
+    {
+        (copy_pairs<ROWS, PASS * ROWS * PAIRS * 4>(to ^ PASS * ROWS % 8 * 16, from, offsets[PASS]),
+         ...);
+    }
+
+    __device__ void copy(uint32_t (*rows)[PAIRS], const uint32_t *tile)
+    {
+        int row = lane_index() / LANES;
+        int pair = lane_index() % LANES * ROWS;
+        int place = ROWS == 1 ? panel_column(2 * pair) / 2 : pair;
+        copy(shared_address(&rows[row][place ^ 4 * row]), tile + pair,
+             std::make_integer_sequence<int, PASSES>());
+    }
+};
 
 /* A warp copies 32 rows, and its first lanes ask for four bands' tiles. */
-template <Format FORMAT>
-__device__ void produce(const Product &product, int groups, Shared<FORMAT> &shared)
+template <typename Copier, Layout LAYOUT>
+__device__ void produce(const Product &product, int groups, Shared<LAYOUT> &shared)
 {
-    constexpr int STAGES = Shared<FORMAT>::STAGES;
+    constexpr int STAGES = Shared<LAYOUT>::STAGES;
     constexpr int COPIERS = BLOCK_BANDS / (WARPGROUP / WARP);
     const Weights &weights = product.weights;
     int my_band = warp_index() * COPIERS + lane_index();
-    /* Pair p belongs to lane p / 8 of the quad, which finds it in chunk p % 8. */
-    int chunk = lane_index() % 8;
-    int in_chunk = lane_index() / 8;
     unsigned filling = 0;
     for (int index = blockIdx.x;; index += gridDim.x) {
         Patch patch = find_patch(product, groups, index);
@@ -89,26 +120,22 @@ __device__ void produce(const Product &product, int groups, Shared<FORMAT> &shar
             break;
         }
         bool has_rows = __any_sync(ALL_LANES, row != NO_ROW);
-        uint32_t my_offset = row == NO_ROW ? 0 : (input_row(product, row) - product.input) / 2;
-        uint32_t offsets[WARP];
-#pragma unroll
-        for (int i = 0; i < WARP; i++) {
-            offsets[i] = __shfl_sync(ALL_LANES, my_offset, i);
-        }
+        Copier copier(row == NO_ROW ? 0 : (input_row(product, row) - product.input) / 2);
         int band = min(patch.first_band + my_band, weights.bands - 1);
-        const char *tiles = tile_at(weights, patch.expert, band, 0);
+        const char *tiles = band_at(weights, patch.expert, band);
 
         for (int tile = 0; tile < weights.band_tiles; tile++, filling++) {
             shared.ring.await_empty(filling);
             if (lane_index() < COPIERS) {
-                shared.ring.fill_in_bulk(filling, shared.weights[filling % STAGES][my_band],
-                                         tiles + tile * tile_bytes(FORMAT), tile_bytes(FORMAT));
+                /* A stage has room for a header, which only a run's first tile brings. */
+                int absent = tile % RUN_TILES == 0 ? 0 : header_bytes(LAYOUT);
+                shared.ring.fill_in_bulk(filling, shared.weights[filling % STAGES][my_band] + absent,
+                                         tiles + tiles_bytes(LAYOUT, tile),
+                                         tiles_bytes(LAYOUT, 1) - absent);
             }
-            auto *to = &shared.activations[filling % STAGES][warp_index() * WARP];
-            const auto *from = reinterpret_cast<const uint32_t *>(product.input) + tile * PAIRS;
             if (has_rows) {
-                copy_rows(shared_address(&to[0][4 * chunk + in_chunk]), from + lane_index(),
-                          offsets, std::make_integer_sequence<int, WARP>());
+                copier.copy(&shared.activations[filling % STAGES][warp_index() * WARP],
+                            reinterpret_cast<const uint32_t *>(product.input) + tile * PAIRS);
             }
             shared.ring.fill(filling);
         }
@@ -123,11 +150,11 @@ __device__ int consuming_warp()
     return warp_index() - WARPGROUP / WARP;
 }
 
-template <Format FORMAT, int ROWS>
-__device__ void multiply_patch(Sums &sums, int tiles, Shared<FORMAT> &shared,
-                               unsigned first_filling)
+template <Layout LAYOUT, int ROWS>
+__device__ void multiply_patch(Sums &sums, int tiles, Shared<LAYOUT> &shared,
+                               unsigned first_filling, BandScales<LAYOUT> (&scales)[WARP_BANDS])
 {
-    constexpr int STAGES = Shared<FORMAT>::STAGES;
+    constexpr int STAGES = Shared<LAYOUT>::STAGES;
     uint4 fragments[WARP_BANDS][2][2];
 #pragma unroll 1
     for (int tile = 0; tile < tiles; tile++) {
@@ -136,9 +163,10 @@ __device__ void multiply_patch(Sums &sums, int tiles, Shared<FORMAT> &shared,
         uint64_t rows = describe_panel(shared.activations[filling % STAGES]);
 #pragma unroll
         for (int band = 0; band < WARP_BANDS; band++) {
-            Tile<FORMAT> weights;
-            weights.load_shared(
-                shared.weights[filling % STAGES][consuming_warp() * WARP_BANDS + band]);
+            const char *stage =
+                shared.weights[filling % STAGES][consuming_warp() * WARP_BANDS + band];
+            Tile<LAYOUT> weights =
+                read_shared_tile(stage + header_bytes(LAYOUT), tile % RUN_TILES, scales[band]);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 weights.widen(half, fragments[band][half]);
@@ -202,8 +230,10 @@ __device__ void store_patch(const Product &product, const Sums &sums,
         });
     };
     if (product.weights.gated) {
+        int place = product.output_in_panels ? panel_column(column) : column;
+        int step = product.output_in_panels ? panel_column(BAND_ROWS / 2) : BAND_ROWS / 2;
         for_each([&](int row, int band, float2 sum) {
-            output_at<Bf16>(product, row, column)[band * BAND_ROWS / 2] = gate_pair(sum);
+            output_at<Bf16>(product, row, place)[band * step] = gate_pair(sum);
         });
     } else if (width % 2 != 0) {
         for_each([&](int row, int band, float2 sum) {
@@ -237,14 +267,27 @@ __device__ int4 load_rows(const Product &product, int groups, int group)
     return make_int4(row(0), row(1), row(2), row(3));
 }
 
+template <Layout LAYOUT>
+__device__ void open_scales(const Weights &weights, const Patch &patch,
+                            BandScales<LAYOUT> (&scales)[WARP_BANDS])
+{
+#pragma unroll
+    for (int i = 0; i < WARP_BANDS; i++) {
+        int after = min(patch.first_band + consuming_warp() * WARP_BANDS + i + 1, weights.bands);
+        scales[i].open(band_at(weights, max(patch.expert, 0), after), weights.spares);
+    }
+}
+
 /* All that a patch needs from global memory is asked for while the one before it runs. */
-template <Format FORMAT>
-__device__ void consume(const Product &product, int groups, Shared<FORMAT> &shared)
+template <Layout LAYOUT>
+__device__ void consume(const Product &product, int groups, Shared<LAYOUT> &shared)
 {
     int tiles = product.weights.band_tiles;
     int *rows = shared.rows[consuming_warp()];
     Patch next = find_patch(product, groups, blockIdx.x);
     int4 next_rows = load_rows(product, groups, next.group);
+    BandScales<LAYOUT> scales[WARP_BANDS];
+    open_scales(product.weights, next, scales);
     unsigned filling = 0;
     for (int index = blockIdx.x; next.expert != NO_EXPERT; filling += tiles) {
         __syncwarp();
@@ -262,34 +305,39 @@ __device__ void consume(const Product &product, int groups, Shared<FORMAT> &shar
 
         Sums sums = {};
         with_rows_rounded<PROMPT_ROW_UNIT, HOPPER_GROUP>(count, [&](auto rounded) {
-            multiply_patch<FORMAT, decltype(rounded)::value>(sums, tiles, shared, filling);
+            multiply_patch<LAYOUT, decltype(rounded)::value>(sums, tiles, shared, filling, scales);
         });
+        open_scales(product.weights, next, scales);
         __syncwarp();
         store_patch(product, sums, finishes, rows);
     }
 }
 
-template <Format FORMAT>
+template <Layout LAYOUT>
 __device__ void run_block(const Product &product, int groups)
 {
     extern __shared__ __align__(PANEL_ALIGNMENT) uint4 panels[];
-    auto &shared = *reinterpret_cast<Shared<FORMAT> *>(panels);
+    auto &shared = *reinterpret_cast<Shared<LAYOUT> *>(panels);
     shared.ring.open(BLOCK_BANDS);
     wait_for_input();
     if (consumer_index() < 0) {
         become_producer();
-        produce(product, groups, shared);
+        if (product.input_in_panels) {
+            produce<RowCopier<4>>(product, groups, shared);
+        } else {
+            produce<RowCopier<1>>(product, groups, shared);
+        }
     } else {
         become_consumer();
         consume(product, groups, shared);
     }
 }
 
-template <Format FORMAT>
+template <Layout LAYOUT>
 __global__ void __launch_bounds__(HOPPER_THREADS, 1)
     hopper_kernel(const __grid_constant__ Product product, int groups)
 {
-    HOPPER_ONLY(run_block<FORMAT>(product, groups));
+    HOPPER_ONLY(run_block<LAYOUT>(product, groups));
 }
 
 } // namespace
@@ -298,10 +346,10 @@ void multiply_hopper(CudaDevice *gpu, const Product &product)
 {
     int groups = group_count(product, HOPPER_GROUP);
     int patches = groups * DIVIDE_UP(product.weights.bands, BLOCK_BANDS);
-    with_format(product.weights, [&](auto format) {
-        constexpr Format FORMAT = decltype(format)::value;
+    AllLayouts::with(product.weights.layout, [&](auto layout) {
+        constexpr Layout LAYOUT = decltype(layout)::value;
         Grid grid = {dim3(MIN(patches, gpu->multiprocessors)), HOPPER_THREADS,
-                     sizeof(Shared<FORMAT>)};
-        launch(gpu, hopper_kernel<FORMAT>, grid, product, groups);
+                     sizeof(Shared<LAYOUT>)};
+        launch(gpu, hopper_kernel<LAYOUT>, grid, product, groups);
     });
 }

@@ -11,14 +11,14 @@ namespace
 {
 
 /* BANDS bands times COLUMNS * 8 rows of the step, ROUND tiles at a time. */
-template <Format FORMAT, int BANDS, int COLUMNS, int ROUND>
+template <Layout LAYOUT, int BANDS, int COLUMNS, int ROUND>
 struct WarpProduct {
-    static constexpr int BYTES = tile_bytes(FORMAT);
+    static constexpr int BYTES = tile_bytes(LAYOUT);
 
     const char *bands[BANDS];     /* at this warp's first tile */
     const uint4 *inputs[COLUMNS]; /* likewise; NULL where the group has no row */
     int tiles;
-    Tile<FORMAT> weights[ROUND][BANDS];
+    Tile<LAYOUT> weights[ROUND][BANDS];
     float sums[BANDS][COLUMNS][4];
 
     /* The first call also asks L2 for all the later rounds. */
@@ -103,7 +103,7 @@ __device__ void store_patch(const Product &product, const Patch &patch, const fl
 }
 
 /* The grid is (groups, blocks of bands), so blocks that read the same weights run together. */
-template <Format FORMAT, int BANDS, int COLUMNS, int ROUND, int REGISTERS>
+template <Layout LAYOUT, int BANDS, int COLUMNS, int ROUND, int REGISTERS>
 __global__ void __maxnreg__(REGISTERS)
     split_kernel(const __grid_constant__ Product product, int split_tiles)
 {
@@ -123,12 +123,12 @@ __global__ void __maxnreg__(REGISTERS)
         return;
     }
 
-    WarpProduct<FORMAT, BANDS, COLUMNS, ROUND> warp = {};
+    WarpProduct<LAYOUT, BANDS, COLUMNS, ROUND> warp = {};
     warp.tiles = min(split_tiles, weights.band_tiles - first_tile);
 #pragma unroll
     for (int band = 0; band < BANDS; band++) {
         int clamped = min(static_cast<int>(blockIdx.y) * BANDS + band, weights.bands - 1);
-        warp.bands[band] = tile_at(weights, 0, clamped, first_tile);
+        warp.bands[band] = band_at(weights, 0, clamped) + tile_offset(LAYOUT, first_tile);
     }
     warp.load_weights(0);
 #pragma unroll
@@ -157,7 +157,7 @@ __global__ void __maxnreg__(REGISTERS)
     }
 }
 
-template <Format FORMAT, int BANDS, int COLUMNS, int ROUND, int REGISTERS>
+template <Layout LAYOUT, int BANDS, int COLUMNS, int ROUND, int REGISTERS>
 void launch_tiling(CudaDevice *gpu, const Product &product)
 {
     int split_tiles = tiles_a_split(product.weights);
@@ -167,23 +167,23 @@ void launch_tiling(CudaDevice *gpu, const Product &product)
         dim3(group_count(product, COLUMNS * MMA_ROWS), DIVIDE_UP(product.weights.bands, BANDS));
     grid.threads = splits * WARP;
     grid.shared_bytes = sizeof(float4) * splits * BANDS * COLUMNS * WARP;
-    launch(gpu, split_kernel<FORMAT, BANDS, COLUMNS, ROUND, REGISTERS>, grid, product, split_tiles);
+    launch(gpu, split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS>, grid, product, split_tiles);
 }
 
-template <Format FORMAT>
-void launch_format(CudaDevice *gpu, const Product &product)
+template <Layout LAYOUT>
+void launch_layout(CudaDevice *gpu, const Product &product)
 {
     int group = generated_group_size(product.rows.capacity);
     if (group == MMA_ROWS && product.weights.band_tiles > 3 * MAX_SPLITS) {
         /* Two of the largest blocks fit on a multiprocessor. */
-        launch_tiling<FORMAT, 1, 1, FORMAT == FORMAT_BF16 ? 1 : 2, 64>(gpu, product);
+        launch_tiling<LAYOUT, 1, 1, holds_fp4(LAYOUT) ? 2 : 1, 64>(gpu, product);
     } else if (group == MMA_ROWS) {
         /* With 80 registers, a small matrix's blocks are all resident at once. */
-        launch_tiling<FORMAT, 1, 1, 4, FORMAT == FORMAT_BF16 ? 128 : 80>(gpu, product);
+        launch_tiling<LAYOUT, 1, 1, 4, holds_fp4(LAYOUT) ? 80 : 128>(gpu, product);
     } else if (group == 2 * MMA_ROWS) {
-        launch_tiling<FORMAT, 2, 2, FORMAT == FORMAT_BF16 ? 1 : 2, 128>(gpu, product);
+        launch_tiling<LAYOUT, 2, 2, holds_fp4(LAYOUT) ? 2 : 1, 128>(gpu, product);
     } else {
-        launch_tiling<FORMAT, 2, 4, 1, 128>(gpu, product);
+        launch_tiling<LAYOUT, 2, 4, 1, 128>(gpu, product);
     }
 }
 
@@ -191,6 +191,6 @@ void launch_format(CudaDevice *gpu, const Product &product)
 
 void multiply_split(CudaDevice *gpu, const Product &product)
 {
-    with_format(product.weights,
-                [&](auto format) { launch_format<decltype(format)::value>(gpu, product); });
+    DenseLayouts::with(product.weights.layout,
+                [&](auto layout) { launch_layout<decltype(layout)::value>(gpu, product); });
 }

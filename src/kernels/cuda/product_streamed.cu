@@ -11,18 +11,19 @@
 namespace
 {
 
-template <Format FORMAT_, int GROUP_, int BANDS_, int TILES_, int STAGES_>
+template <Layout LAYOUT_, int GROUP_, int BANDS_, int TILES_, int STAGES_>
 struct Tiling {
-    static constexpr Format FORMAT = FORMAT_;
+    static constexpr Layout LAYOUT = LAYOUT_;
     static constexpr int GROUP = GROUP_;
     static constexpr int BANDS = BANDS_; /* a warp */
     static constexpr int TILES = TILES_; /* a stage */
     static constexpr int STAGES = STAGES_;
-    static constexpr int BYTES = tile_bytes(FORMAT);
+    static constexpr int BYTES = tiles_bytes(LAYOUT, TILES); /* of a band in a stage */
+    static_assert(!is_compressed(LAYOUT) || TILES == RUN_TILES);
 
     struct Stage {
         InputTile<GROUP> inputs[TILES];
-        char weights[FED_WARPS][BANDS][TILES * BYTES];
+        char weights[FED_WARPS][BANDS][BYTES];
     };
 };
 
@@ -30,6 +31,7 @@ template <typename T>
 struct Stream {
     typename T::Stage *stages;
     const char *bands[T::BANDS];
+    BandScales<T::LAYOUT> scales[T::BANDS];
     int tiles;
 
     __device__ typename T::Stage &stage(unsigned round) const
@@ -43,11 +45,11 @@ struct Stream {
 #pragma unroll
         for (int band = 0; band < T::BANDS; band++) {
             char *to = stage(round).weights[warp_index()][band];
-            const char *from = bands[band] + round * T::TILES * T::BYTES;
+            const char *from = bands[band] + round * T::BYTES;
             if (left >= T::TILES) {
-                copy_weights<T::TILES * T::BYTES>(to, from);
+                copy_weights<T::BYTES>(to, from);
             } else {
-                copy_weights(to, from, left * T::BYTES);
+                copy_weights(to, from, tiles_bytes(T::LAYOUT, max(left, 0)));
             }
         }
     }
@@ -78,7 +80,7 @@ __device__ void add_split(float (&totals)[BANDS][COLUMNS][4], float (&sums)[BAND
 
 /* Once the first stages' weights have been asked for. */
 template <typename T, int COLUMNS>
-__device__ void run_stream(const Product &product, const Stream<T> &stream, const int *rows,
+__device__ void run_stream(const Product &product, Stream<T> &stream, const int *rows,
                            const Finish (&finishes)[T::BANDS])
 {
     Feeder<COLUMNS * MMA_ROWS> feeder(product, rows);
@@ -98,10 +100,11 @@ __device__ void run_stream(const Product &product, const Stream<T> &stream, cons
         auto &stage = stream.stage(round);
 #pragma unroll
         for (int i = 0; i < T::TILES && round * T::TILES + i < stream.tiles; i++) {
-            Tile<T::FORMAT> weights[T::BANDS];
+            Tile<T::LAYOUT> weights[T::BANDS];
 #pragma unroll
             for (int band = 0; band < T::BANDS; band++) {
-                weights[band].load_shared(stage.weights[warp_index()][band] + i * T::BYTES);
+                const char *tile = stage.weights[warp_index()][band] + tile_offset(T::LAYOUT, i);
+                weights[band] = read_shared_tile(tile, i, stream.scales[band]);
             }
             multiply_tile(sums, weights, stage.inputs[i]);
             if (round * T::TILES + i + 1 == split_end) {
@@ -141,7 +144,8 @@ __global__ void __launch_bounds__(FED_THREADS, T::GROUP <= 16 || T::BANDS == 1 ?
     Finish finishes[T::BANDS];
 #pragma unroll
     for (int band = 0; band < T::BANDS; band++) {
-        stream.bands[band] = tile_at(weights, expert, min(first_band + band, weights.bands - 1), 0);
+        stream.bands[band] = band_at(weights, expert, min(first_band + band, weights.bands - 1));
+        stream.scales[band].open(stream.bands[band] + weights.band_bytes, weights.spares);
         finishes[band] = load_finish(product, expert, first_band + band);
     }
 #pragma unroll
@@ -165,26 +169,36 @@ void launch_tiling(CudaDevice *gpu, const Product &product)
            product);
 }
 
-template <Format FORMAT>
-void launch_format(CudaDevice *gpu, const Product &product)
+/* So that a stage has about 2 KB of each band. */
+constexpr int stage_tiles(Layout layout)
 {
-    constexpr bool IS_FP4 = FORMAT != FORMAT_BF16;
-    constexpr int TILES = IS_FP4 ? 4 : 1;
-    int group = product.groups.size;
-    if (!is_routed(product)) {
-        int large_blocks = group_count(product, 64) * DIVIDE_UP(product.weights.bands, 8);
-        group = product.rows.capacity > 32 && large_blocks >= 2 * gpu->multiprocessors ? 64 : 32;
-    }
-    if (group == 8) {
-        launch_tiling<Tiling<FORMAT, 8, 2, TILES, 2>>(gpu, product);
-    } else if (group == 16) {
-        launch_tiling<Tiling<FORMAT, 16, 2, TILES, 2>>(gpu, product);
-    } else if (group == 32 && is_routed(product)) {
-        launch_tiling<Tiling<FORMAT, 32, IS_FP4 ? 1 : 2, TILES, IS_FP4 ? 2 : 3>>(gpu, product);
-    } else if (group == 32) {
-        launch_tiling<Tiling<FORMAT, 32, IS_FP4 ? 1 : 2, TILES, 3>>(gpu, product);
+    return DIVIDE_UP(tile_bytes(LAYOUT_BF16), tile_bytes(layout));
+}
+
+template <Layout LAYOUT>
+void launch_routed(CudaDevice *gpu, const Product &product)
+{
+    constexpr int TILES = stage_tiles(LAYOUT);
+    if (product.groups.size == 8) {
+        launch_tiling<Tiling<LAYOUT, 8, 2, TILES, 2>>(gpu, product);
+    } else if (product.groups.size == 16) {
+        launch_tiling<Tiling<LAYOUT, 16, 2, TILES, 2>>(gpu, product);
+    } else if constexpr (holds_fp4(LAYOUT)) {
+        launch_tiling<Tiling<LAYOUT, 32, 1, TILES, 2>>(gpu, product);
     } else {
-        launch_tiling<Tiling<FORMAT, 64, 2, 1, IS_FP4 ? 4 : 3>>(gpu, product);
+        launch_tiling<Tiling<LAYOUT, 32, 2, TILES, 3>>(gpu, product);
+    }
+}
+
+template <Layout LAYOUT>
+void launch_dense(CudaDevice *gpu, const Product &product)
+{
+    constexpr bool IS_FP4 = holds_fp4(LAYOUT);
+    int large_blocks = group_count(product, 64) * DIVIDE_UP(product.weights.bands, 8);
+    if (product.rows.capacity > 32 && large_blocks >= 2 * gpu->multiprocessors) {
+        launch_tiling<Tiling<LAYOUT, 64, 2, 1, IS_FP4 ? 4 : 3>>(gpu, product);
+    } else {
+        launch_tiling<Tiling<LAYOUT, 32, IS_FP4 ? 1 : 2, stage_tiles(LAYOUT), 3>>(gpu, product);
     }
 }
 
@@ -198,6 +212,11 @@ bool streaming_pays(const CudaDevice *gpu, const Product &product)
 
 void multiply_streamed(CudaDevice *gpu, const Product &product)
 {
-    with_format(product.weights,
-                [&](auto format) { launch_format<decltype(format)::value>(gpu, product); });
+    if (is_routed(product)) {
+        AllLayouts::with(product.weights.layout,
+                         [&](auto layout) { launch_routed<layout.value>(gpu, product); });
+    } else {
+        DenseLayouts::with(product.weights.layout,
+                           [&](auto layout) { launch_dense<layout.value>(gpu, product); });
+    }
 }

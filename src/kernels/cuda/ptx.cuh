@@ -177,6 +177,16 @@ __device__ inline uint4 load_weights(const void *pointer)
     return value;
 }
 
+__device__ inline uint2 load_weight_pair(const void *pointer)
+{
+    uint2 value;
+    asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(value.x), "=r"(value.y)
+                 : "l"(pointer)
+                 : "memory");
+    return value;
+}
+
 __device__ inline uint32_t load_weight_scales(const void *pointer)
 {
     uint32_t value;
@@ -238,16 +248,23 @@ __device__ inline float2 unpack_pair(uint32_t pair)
     }
 }
 
-/* Subnormal inputs count, which the widening of FP4 relies on. */
+/* Subnormal inputs count in these two, which the widening of weights relies on. */
+__device__ inline uint32_t multiply_add_pairs(uint32_t a, uint32_t b, uint32_t c)
+{
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
+}
+
 __device__ inline uint32_t multiply_pairs(uint32_t a, uint32_t b)
 {
-    uint32_t product;
 #if __CUDA_ARCH__ >= 900
+    uint32_t product;
     asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-#else
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
-#endif
     return product;
+#else
+    return multiply_add_pairs(a, b, 0x80008000U);
+#endif
 }
 
 /* Eight 16-bit values, the 16 bytes that one thread moves at a time. */

@@ -18,26 +18,30 @@ enum {
 };
 
 struct Pieces {
-    Format format;
+    Layout layout;
     int count;
-    int tiles; /* of each */
+    int tiles; /* of each; a whole band if its scales are compressed */
     int split_tiles;
     int splits; /* of each */
-    int tile_bytes;
+    int bytes;  /* likewise */
     bool in_bulk;
+    const Record *spares;
 };
 
 static inline Pieces plan_pieces(const CudaDevice *gpu, const Weights &weights, int count,
                                  int tiles)
 {
     int split_tiles = tiles_a_split(weights);
-    return {weights.format,
-            count,
-            tiles,
-            split_tiles,
-            DIVIDE_UP(tiles, split_tiles),
-            tile_bytes(weights.format),
-            gpu->has_bulk_copy};
+    return {
+        .layout = weights.layout,
+        .count = count,
+        .tiles = tiles,
+        .split_tiles = split_tiles,
+        .splits = DIVIDE_UP(tiles, split_tiles),
+        .bytes = band_bytes(weights.layout, tiles),
+        .in_bulk = gpu->has_bulk_copy,
+        .spares = weights.spares,
+    };
 }
 
 __host__ __device__ inline int count_tasks(const Pieces &pieces)
@@ -47,7 +51,7 @@ __host__ __device__ inline int count_tasks(const Pieces &pieces)
 
 __host__ __device__ inline int pieces_bytes(const Pieces &pieces)
 {
-    return pieces.count * pieces.tiles * pieces.tile_bytes;
+    return pieces.count * pieces.bytes;
 }
 
 /* Whether a block can hold them, and `values` activations after them. */
@@ -98,15 +102,10 @@ struct RowProduct {
         return reinterpret_cast<Bf16 *>(weights + pieces_bytes(pieces));
     }
 
-    __device__ char *weights_of(const Task &task) const
-    {
-        return weights + (task.piece * pieces.tiles + task.first_tile) * pieces.tile_bytes;
-    }
-
     /* The first warp starts the copies. Lane i says where piece i starts. */
     __device__ void fetch(const char *start) const
     {
-        int bytes = pieces.tiles * pieces.tile_bytes;
+        int bytes = pieces.bytes;
         if (pieces.in_bulk) {
             int i = lane_index();
             if (i < pieces.count) {
@@ -134,48 +133,54 @@ struct RowProduct {
         __syncwarp();
     }
 
-    template <Format FORMAT>
-    __device__ static float2 sum_as(const char *tile, const uint4 *values, int tiles)
+    template <Layout LAYOUT>
+    __device__ float2 sum_as(const Task &task, const uint4 *values) const
     {
+        const char *piece = weights + task.piece * pieces.bytes;
+        const char *first = piece + tile_offset(LAYOUT, task.first_tile);
+        int first_place = is_compressed(LAYOUT) ? task.first_tile % RUN_TILES : 0;
+        BandScales<LAYOUT> scales;
+        scales.open(piece + pieces.bytes, pieces.spares);
         float sums[1][1][4] = {};
-        auto add_tile = [&](int i) {
-            Tile<FORMAT> weights[1];
-            weights[0].load_shared(tile + i * tile_bytes(FORMAT));
-            multiply_tile(sums, weights,
+        auto add_tile = [&](int i, const char *bytes, int place) {
+            Tile<LAYOUT> tile[1] = {read_shared_tile(bytes, place, scales)};
+            multiply_tile(sums, tile,
                           [&](int, int half) { return values[i * (TILE_COLUMNS / 8) + half]; });
         };
+        static_assert(SPLIT_TILES == RUN_TILES);
         int done = 0;
-        if (tiles >= SPLIT_TILES) { /* nearly always exactly that */
+        if (task.tiles >= SPLIT_TILES && first_place == 0) { /* nearly always exactly that many */
 #pragma unroll
             for (; done < SPLIT_TILES; done++) {
-                add_tile(done);
+                add_tile(done, first + done * tile_bytes(LAYOUT), done);
             }
+        } else {
+            scales.resume(first, first_place);
         }
 #pragma unroll 1
-        for (; done < tiles; done++) {
-            add_tile(done);
+        for (; done < task.tiles; done++) {
+            int index = task.first_tile + done;
+            add_tile(done, piece + tile_offset(LAYOUT, index), index % RUN_TILES);
         }
         return make_float2(sums[0][0][0], sums[0][0][2]);
     }
 
     /* `input` is in shared memory, and starts at the piece's first column. */
+    template <typename Known = DenseLayouts>
     __device__ float2 sum(const Task &task, const Bf16 *input) const
     {
         const auto *values = reinterpret_cast<const uint4 *>(
             input + task.first_tile * TILE_COLUMNS + quad_lane() * LANE_COLUMNS);
         await_barrier(&shared.barriers[task.piece], 0);
-        if (pieces.format == FORMAT_NVFP4) {
-            return sum_as<FORMAT_NVFP4>(weights_of(task), values, task.tiles);
-        }
-        return pieces.format == FORMAT_BF16
-                   ? sum_as<FORMAT_BF16>(weights_of(task), values, task.tiles)
-                   : sum_as<FORMAT_MXFP4>(weights_of(task), values, task.tiles);
+        return Known::with(pieces.layout,
+                           [&](auto layout) { return sum_as<layout.value>(task, values); });
     }
 
     /* The same, into shared memory. */
+    template <typename Known = DenseLayouts>
     __device__ void run(const Task &task, const Bf16 *input) const
     {
-        float2 result = sum(task, input);
+        float2 result = sum<Known>(task, input);
         if (quad_lane() == 0) {
             shared.sums[task.piece * pieces.splits + task.split][quad_index()] = result;
         }

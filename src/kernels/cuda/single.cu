@@ -30,7 +30,7 @@ __device__ void run_dense(const Dense &dense, int band, RowProduct::Shared &shar
     }
     RowProduct block(pieces, shared);
     if (warp_index() == 0) {
-        block.fetch(tile_at(product.weights, 0, band, 0));
+        block.fetch(band_at(product.weights, 0, band));
     }
     if (!NORMS) {
         __syncthreads();
@@ -103,7 +103,7 @@ __device__ void stage_row(Bf16 *to, const Bf16 *from, int count)
 }
 
 /* The grid is (bands, choices). */
-template <int HELD>
+template <Layout LAYOUT, int HELD>
 __global__ void __maxnreg__(REGISTERS)
     expand_kernel(const __grid_constant__ Routing routing, const __grid_constant__ Product product,
                   const __grid_constant__ Pieces pieces)
@@ -122,13 +122,13 @@ __global__ void __maxnreg__(REGISTERS)
         for (int choice = 0; choice <= blockIdx.y; choice++) {
             expert = ranking.next();
         }
-        block.fetch(tile_at(product.weights, expert, blockIdx.x, 0));
-        factors = *reinterpret_cast<float2 *>(product.weights.factors + expert * MATRIX_MAX_PARTS);
+        block.fetch(band_at(product.weights, expert, blockIdx.x));
+        factors = load_factors(product.weights, expert, blockIdx.x, quad_index());
     }
     await_copies<0>();
 #pragma unroll 1
     for (int split = warp_index(); split < pieces.splits; split += blockDim.x / WARP) {
-        block.run({pieces, 0, split}, block.row());
+        block.run<Layouts<LAYOUT>>({pieces, 0, split}, block.row());
     }
     __syncthreads();
     if (warp_index() == 0 && quad_lane() == 0) {
@@ -141,8 +141,20 @@ __global__ void __maxnreg__(REGISTERS)
 /* What the first warp of a block of contract_kernel() adds up. Lane i holds choice i. */
 struct Mixture {
     float weight;
-    float factor;
     float shared_gate;
+    float2 *factors; /* in shared memory, [choice / 4][lane]: those that the lane will need */
+
+    __device__ void load_factors(const Weights &weights, int expert, int choices) const
+    {
+#pragma unroll
+        for (int first = 0; first < MOE_MAX_TOP_K; first += 4) {
+            int of_mine = __shfl_sync(ALL_LANES, expert, min(first + quad_lane(), choices - 1));
+            if (first < choices) {
+                factors[first / 4 * WARP + lane_index()] =
+                    ::load_factors(weights, of_mine, blockIdx.x, quad_index());
+            }
+        }
+    }
 
     /* The lanes of a quad finish four choices at a time, and then all add them in order. */
     __device__ float2 add_to(float2 total, const RowProduct &block, uint32_t of_shared) const
@@ -151,8 +163,8 @@ struct Mixture {
 #pragma unroll 1
         for (int first = 0; first < choices; first += 4) {
             int mine = min(first + quad_lane(), choices - 1);
-            float of_mine = __shfl_sync(ALL_LANES, factor, mine);
-            float2 result = round_sums({{of_mine, of_mine}}, block.total<3>(mine));
+            float2 result =
+                round_sums({factors[first / 4 * WARP + lane_index()]}, block.total<3>(mine));
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 float of_choice = __shfl_sync(ALL_LANES, weight, first + i);
@@ -167,7 +179,7 @@ struct Mixture {
 };
 
 /* A piece is one choice's band. The logits are older than the kernel before. */
-template <int HELD>
+template <Layout LAYOUT, int HELD>
 __global__ void __maxnreg__(REGISTERS)
     contract_kernel(const __grid_constant__ Routing routing,
                     const __grid_constant__ Product product, const __grid_constant__ Pieces pieces,
@@ -176,14 +188,15 @@ __global__ void __maxnreg__(REGISTERS)
     __shared__ RowProduct::Shared shared;
     RowProduct block(pieces, shared);
     __syncthreads();
-    Mixture mixture = {};
+    __shared__ float2 factors[MOE_MAX_TOP_K / 4 * WARP];
+    Mixture mixture = {.factors = factors};
     if (warp_index() == 0) {
         Choice choice = choose_experts<HELD>(routing, 0);
         int expert = max(choice.expert, 0);
         mixture.weight = choice.weight;
-        mixture.factor = product.weights.factors[expert * MATRIX_MAX_PARTS];
-        block.fetch(tile_at(product.weights, expert, blockIdx.x, 0));
+        block.fetch(band_at(product.weights, expert, blockIdx.x));
         mixture.shared_gate = shared_expert ? sigmoid(shared_logit(routing, 0)) : 0.5F;
+        mixture.load_factors(product.weights, expert, pieces.count);
     }
     int piece = warp_index() % pieces.count;
     int first_split = warp_index() / pieces.count;
@@ -206,7 +219,7 @@ __global__ void __maxnreg__(REGISTERS)
 #pragma unroll 1
     for (int split = first_split; split < pieces.splits; split += stride) {
         block.take_columns({pieces, piece, split}, row, input);
-        block.run({pieces, piece, split}, row);
+        block.run<Layouts<LAYOUT>>({pieces, piece, split}, row);
     }
     __syncthreads();
     if (warp_index() > 0) {
@@ -219,6 +232,15 @@ __global__ void __maxnreg__(REGISTERS)
     if (blockIdx.x == 0 && threadIdx.x == 0) {
         atomicAdd(routed_experts, routing.top_k);
     }
+}
+
+/* With every layout in one kernel, these two would not fit their registers. */
+template <typename Run>
+void with_experts(const Routing &routing, const Pieces &pieces, Run run)
+{
+    AllLayouts::with(pieces.layout, [&](auto layout) {
+        with_logits_held(routing, [&](auto held) { run(layout, held); });
+    });
 }
 
 Pieces whole_bands(const CudaDevice *gpu, const Weights &weights, int count)
@@ -254,8 +276,8 @@ void expand_single(CudaDevice *gpu, const Routing &routing, const Product &gate_
     Pieces pieces = whole_bands(gpu, gate_up.weights, 1);
     Grid grid = {dim3(gate_up.weights.bands, routing.top_k), DIVIDE_UP(pieces.splits, 2) * WARP,
                  pieces_bytes(pieces) + columns_of(gate_up) * sizeof(Bf16)};
-    with_logits_held(routing, [&](auto held) {
-        launch(gpu, expand_kernel<decltype(held)::value>, grid, routing, gate_up, pieces);
+    with_experts(routing, pieces, [&](auto layout, auto held) {
+        launch(gpu, expand_kernel<layout.value, held.value>, grid, routing, gate_up, pieces);
     });
 }
 
@@ -268,8 +290,8 @@ void contract_single(CudaDevice *gpu, const Routing &routing, const Product &dow
     int warps_a_piece = MIN(pieces.splits, most_warps / routing.top_k);
     Grid grid = {dim3(down.weights.bands), warps_a_piece * routing.top_k * WARP,
                  pieces_bytes(pieces) + routing.top_k * columns_of(down) * sizeof(Bf16)};
-    with_logits_held(routing, [&](auto held) {
-        launch(gpu, contract_kernel<decltype(held)::value>, grid, routing, down, pieces, shared,
+    with_experts(routing, pieces, [&](auto layout, auto held) {
+        launch(gpu, contract_kernel<layout.value, held.value>, grid, routing, down, pieces, shared,
                gpu->pass.routed_experts);
     });
 }

@@ -144,7 +144,6 @@ Device *reference_open(Error *error)
         .activation_format = FORMAT_F32,
         .cache_format = FORMAT_F32,
         .has_fp8_cache = true,
-        .has_fp8_weights = true,
         .writes_in_parallel = true,
     };
     HostDevice *host = memory_new(1, sizeof *host);

@@ -75,7 +75,7 @@ static const struct {
 } format_lists[] = {
     {{FORMAT_NVFP4, FORMAT_BF16, FORMAT_MXFP4, FORMAT_F16, FORMAT_F32},
      {[CHECK_SMALL] = 5, [CHECK_MEDIUM] = 5, [CHECK_LARGE] = 3, [CHECK_HUGE] = 2}},
-    {{FORMAT_FP8, FORMAT_MXFP8}, {[CHECK_SMALL] = 2, [CHECK_MEDIUM] = 2, [CHECK_LARGE] = 1}},
+    {{FORMAT_FP8, FORMAT_MXFP8}, {[CHECK_SMALL] = 2, [CHECK_MEDIUM] = 2, [CHECK_LARGE] = 1, [CHECK_HUGE] = 1}},
 };
 
 static MatrixShape shape_of(const Trial *trial)
@@ -122,7 +122,6 @@ static bool describe(Trial *trial, int index)
     }
     const LinearCase *recipe = trial->recipe;
     trial->size = recipe->size;
-    trial->needs_fp8_weights = format_is_fp8((Format)trial->variant);
 
     MatrixShape shape = shape_of(trial);
     buffer_printf(&trial->name, "linear %s %d to ", format_name(shape.format), shape.columns);

@@ -30,10 +30,11 @@ typedef enum {
     UNNORMED = 1 << 5,
     PREFILL_8 = 1 << 6,
     PREFILL_4 = 1 << 7,
+    COMPRESSED = 1 << 8, /* the routed experts' scales */
 } Feature;
 
 static const char *const feature_names[] = {
-    "renorm", "add", "same", "ties", "twice", "no norm", "prefill 8", "prefill 4",
+    "renorm", "add", "same", "ties", "twice", "no norm", "prefill 8", "prefill 4", "csf",
 };
 
 typedef struct {
@@ -82,6 +83,9 @@ static const MoeCase cases[] = {
     {CHECK_LARGE, FORMAT_NVFP4, FORMAT_BF16, 20, 3, 64, 192, UNNORMED | PREFILL_8, 64,
      FORMAT_NVFP4},
     {CHECK_MEDIUM, FORMAT_NVFP4, FORMAT_BF16, 6, 3, 128, 192, .features = UNNORMED | PREFILL_4},
+    {CHECK_MEDIUM, FORMAT_NVFP4, FORMAT_BF16, 6, 2, 576, 256, .features = ADDED | COMPRESSED},
+    {CHECK_MEDIUM, FORMAT_MXFP4, FORMAT_BF16, 20, 3, 320, 192, .features = COMPRESSED},
+    {CHECK_HUGE, FORMAT_NVFP4, FORMAT_BF16, 3, 1, 4352, 192, .features = COMPRESSED},
 };
 
 static bool describe(Trial *trial, int index)
@@ -92,9 +96,6 @@ static bool describe(Trial *trial, int index)
     const MoeCase *recipe = &cases[index];
     trial->recipe = recipe;
     trial->size = recipe->size;
-    trial->needs_fp8_weights = format_is_fp8(recipe->format) ||
-                               format_is_fp8(recipe->router_format) ||
-                               format_is_fp8(recipe->shared_format);
     buffer_printf(&trial->name, "moe %s top %d of %d, %d by %d", format_name(recipe->format),
                   recipe->top_k, recipe->experts, recipe->width, recipe->hidden);
     trial_name_features(trial, recipe->features, feature_names);
@@ -149,6 +150,10 @@ static void make_matrices(Trial *trial, const MoeCase *recipe)
     }
     trial->matrices[ROUTER] = trial_matrix(trial, router, ROUTER_GAIN, 4);
     make_experts(trial, &trial->matrices[GATE_UP], recipe->format, recipe->experts, recipe->hidden);
+    if (recipe->features & COMPRESSED) {
+        trial_give_bases(trial, &trial->matrices[GATE_UP]);
+        trial_give_bases(trial, &trial->matrices[DOWN]);
+    }
     if (recipe->shared_hidden > 0) {
         trial->matrices[ROUTER].parts[0].rows = recipe->experts;
         trial->matrices[ROUTER].parts[1].rows = 1;

@@ -21,13 +21,8 @@ static bool write_matrix(Device *device, Matrix *matrix, const TrialMatrix *sour
         const StoredRows *part = &source->parts[i];
         int piece_rows = PIECE_ROWS * DIVIDE_UP(part->rows, PIECE_ROWS * MOST_PIECES);
         for (int row = 0; row < part->rows; row += piece_rows) {
-            size_t before = (size_t)row * shape->columns;
-            MatrixPiece piece = {i / shape->part_count, i % shape->part_count, row, *part};
-            piece.stored.rows = MIN(piece_rows, part->rows - row);
-            piece.stored.values =
-                (const char *)part->values + format_value_bytes(part->format, before);
-            piece.stored.scales = part->scales + format_scale_bytes(part->format, before);
-            piece.stored.row_scales = part->format == FORMAT_FP8 ? part->row_scales + row : NULL;
+            MatrixPiece piece = {i / shape->part_count, i % shape->part_count, row,
+                                 stored_rows_slice(part, row, MIN(piece_rows, part->rows - row))};
             if (!device->methods->matrix_write(device, matrix, &piece, error)) {
                 return false;
             }

@@ -92,6 +92,7 @@ static const MixCase mix_cases[] = {
     {CHECK_LARGE, {4, 576, FOLD_UPDATE}, FORMAT_BF16, 128, true, 5},
     {CHECK_HUGE, {4, 2560, FOLD_UPDATE}, FORMAT_BF16, 320, true, 11},
     {CHECK_HUGE, {2, 8192, FOLD_START}, FORMAT_BF16, 64, true, 11},
+    {CHECK_MEDIUM, {2, 256, FOLD_UPDATE}, FORMAT_FP8, 64, .gates = true},
 };
 
 static bool describe_mix(Trial *trial, int index)

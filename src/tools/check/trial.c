@@ -3,8 +3,11 @@
 #include <math.h>
 
 #include "kernels/random_rows.h"
+#include "weights/csf.h"
 
 enum {
+    EXCEPTION_ODDS = 16,
+    UNRULY_ROW_STRIDE = 37, /* such a row keeps all its exceptions */
     E4M3_MAX = 0x7E,
     BAND_BYTES = 16,
     ZERO_SCALE_ODDS = 32,
@@ -248,4 +251,42 @@ TrialMatrix trial_matrix(Trial *trial, MatrixShape shape, float gain, int band)
         random_rows_free(&rows);
     }
     return matrix;
+}
+
+/* Returns how many of the row's scales stay outside the reach of its base. */
+static int gather_scales(uint8_t *scales, int count, int base, int reach, int odds, Random *random)
+{
+    int exceptions = 0;
+    for (int i = 0; i < count; i++) {
+        if (scales[i] >= base && scales[i] < base + reach) {
+            continue;
+        }
+        if (random_below(random, odds) == 0) {
+            exceptions++;
+        } else {
+            scales[i] = base + random_below(random, reach);
+        }
+    }
+    return exceptions;
+}
+
+void trial_give_bases(Trial *trial, TrialMatrix *matrix)
+{
+    MatrixShape *shape = &matrix->shape;
+    int count = shape->columns / format_group(shape->format);
+    int reach = 1 << csf_offset_bits(shape->format);
+    int highest = shape->format == FORMAT_NVFP4 ? E4M3_MAX + 1 - reach : UINT8_MAX;
+    shape->has_bases = true;
+    for (int i = 0; i < shape->experts * shape->part_count; i++) {
+        StoredRows *part = &matrix->parts[i];
+        uint8_t *bases = arena_new(&trial->arena, part->rows, 1);
+        for (int row = 0; row < part->rows; row++) {
+            uint8_t *scales = (uint8_t *)part->scales + row * count;
+            bases[row] = MIN(MAX(scales[0] - reach / 2, 0), highest);
+            int odds = row % UNRULY_ROW_STRIDE == 1 ? 1 : EXCEPTION_ODDS;
+            shape->scale_exceptions +=
+                gather_scales(scales, count, bases[row], reach, odds, &trial->random);
+        }
+        part->bases = bases;
+    }
 }

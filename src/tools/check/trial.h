@@ -90,7 +90,6 @@ struct Trial {
     Buffer name;
     CheckSize size;
     bool needs_fp8_cache;
-    bool needs_fp8_weights;
     int narrowing_bits;
     const void *recipe; /* the line of the op's table of cases */
     int variant;        /* such as the format, where a line stands for several cases */
@@ -201,3 +200,6 @@ Norm trial_norm_of(const Operands *operands, int vector);
 /* Inputs of deviation 1 give outputs of about deviation `gain`. Each part of each expert takes its
  * NVFP4 scales from the next band, starting at `band`, and a global scale to make up for it. */
 TrialMatrix trial_matrix(Trial *trial, MatrixShape shape, float gain, int band);
+
+/* Makes an FP4 matrix one whose scales were compressed, with some exceptions. */
+void trial_give_bases(Trial *trial, TrialMatrix *matrix);

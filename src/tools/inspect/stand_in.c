@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "kernels/cuda/layout.h"
 #include "kernels/host_device.h"
 
 enum {
@@ -161,18 +162,11 @@ static DeviceMemory gpu_memory(Device *device)
     return memory;
 }
 
-/* A GPU keeps all that is wider than FP4 in BF16. */
 static Matrix *gpu_matrix_create(Device *device, const MatrixShape *shape, Error *error)
 {
     (void)error;
-    Format format = shape->format == FORMAT_F32 ? FORMAT_BF16 : shape->format;
-    size_t rows = (size_t)shape->experts * ROUND_UP(matrix_rows(shape), MATRIX_ROW_UNIT);
-    size_t elements = rows * shape->columns;
     Matrix *matrix = memory_new(1, sizeof *matrix);
-    *matrix = (Matrix){
-        .shape = *shape,
-        .bytes = format_value_bytes(format, elements) + format_scale_bytes(format, elements),
-    };
+    *matrix = (Matrix){.shape = *shape, .bytes = plan_matrix(shape).bytes};
     host_device(device)->allocated += matrix->bytes;
     return matrix;
 }
