@@ -32,7 +32,8 @@ def rate_result(report: Report) -> Result:
 def share_result(report: Report) -> Result:
     prompt = report["long_prompt"]
     if not prompt["streamed_throughout"] or "prefill_share" not in prompt:
-        return Result.failure("the streams did not run beside the whole of the long prompt")
+        wait = prompt["first_token_seconds"]
+        return Result.failure(f"the streams did not last the {wait:.1f} s of the long prompt")
     share, setting = prompt["prefill_share"], prompt["prefill_share_setting"]
     notes = [
         f"{share:.3f}, set to {setting:g}",

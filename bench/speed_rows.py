@@ -1,5 +1,6 @@
 """The speed table as data: what each row runs, and what it must reach on an H200."""
 
+import json
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -187,10 +188,26 @@ HYBRID_AGENTS = Shape(HYBRID.name, 40)  # with the pool below
 FLASH = Shape("flash-next-125b", 90)
 
 
+def twins(shape: Shape, rows: list[Row], suffix: str, share: float, *flags: str) -> Group:
+    """The same work with other flags. It must reach a share of the rows' own figures."""
+    others = [Row(f"{row.name}-{suffix}", row.work, share, share_of=row.name) for row in rows]
+    return Group(shape, others, flags)
+
+
 def portable(shape: Shape, *rows: Row) -> Group:
-    """The same work with mma.sync alone."""
-    twins = [Row(f"{row.name}-portable", row.work, 0.6, share_of=row.name) for row in rows]
-    return Group(shape, twins, flags=("--portable-kernels",))
+    """With mma.sync alone."""
+    return twins(shape, list(rows), "portable", 0.6, "--portable-kernels")
+
+
+def stored_as(algorithm: str, **settings: str) -> tuple[str, str]:
+    """The flag that gives dummy weights another format."""
+    changes = {"quantization_config": {"quant_algo": algorithm, **settings}}
+    return "--hf-overrides", json.dumps(changes)
+
+
+def compressed(group: Group, algorithm: str) -> Group:
+    flags = stored_as(algorithm, weight_scale_encoding="csf")
+    return twins(group.shape, group.rows, "csf", 0.97, *flags)
 
 
 MOE_DECODE = [
@@ -199,6 +216,8 @@ MOE_DECODE = [
     Row("moe-32", Decode(32), 3_900),
 ]
 MOE_PREFILL = [Row("moe-8k", Prefill(8 * K), 40_000), Row("moe-32k", Prefill(32 * K), 22_000)]
+NVFP4 = Group(MOE, [*MOE_DECODE, MOE_PREFILL[0]])
+MXFP4 = twins(MOE, NVFP4.rows, "mxfp4", 1, *stored_as("MXFP4"))
 HYBRID_PREFILL = Row("hybrid-32k", Prefill(32 * K), 45_000)
 FLASH_PREFILL = Row("flash-32k", Prefill(32 * K), 18_000)
 HTTP = [
@@ -218,6 +237,9 @@ AGENTS_FLAGS = ("--kv-cache-memory-bytes", "9600M", "--cache-ram", "32G", "--max
 TABLE = [
     Group(MOE, MOE_DECODE + MOE_PREFILL),
     portable(MOE, *MOE_PREFILL),
+    compressed(NVFP4, "NVFP4"),
+    MXFP4,
+    compressed(MXFP4, "MXFP4"),
     Group(MOE, HTTP),
     Group(MOE, [MEMORY], flags=("--gpu-memory-utilization", str(MEMORY.target / 100))),
     Group(HYBRID, [Row("hybrid-1", Decode(1), 460), HYBRID_PREFILL]),

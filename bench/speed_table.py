@@ -27,7 +27,7 @@ from speed_result import Result, Setup
 from speed_rows import TABLE, Agents, Decode, Group, Prefill, Row, Start
 
 TOLERATED_LOSS = 0.03
-COLUMNS = "{:<19} {:<32} {:>8} {:<6} {:>8}  {:<11} {}"
+COLUMNS = "{:<20} {:<32} {:>8} {:<6} {:>8}  {:<11} {}"
 
 Figures = dict[str, float | None]  # by the row's name
 
@@ -65,7 +65,10 @@ def select(table: list[Group], patterns: list[str]) -> list[Group]:
         matches = [row for row in rows if fnmatchcase(row.name, pattern)]
         if not matches:
             raise BenchError(f"{pattern!r} is none of {', '.join(row.name for row in rows)}")
-        names.update(name for row in matches for name in (row.name, row.share_of))
+        names.update(row.name for row in matches)
+    for row in reversed(rows):
+        if row.name in names:
+            names.add(row.share_of)
     groups = [replace(g, rows=[row for row in g.rows if row.name in names]) for g in table]
     return [group for group in groups if group.rows]
 

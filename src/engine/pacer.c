@@ -33,7 +33,7 @@ int pacer_prompt_rows(const Pacer *pacer, int position)
     double cost =
         MAX(row_seconds_at(pacer->costs[0], position), row_seconds_at(pacer->costs[1], position));
     double rows = cost > 0 ? step_seconds(pacer) / cost : FIRST_ROWS;
-    return (int)MIN(MAX(rows, PAGE_TOKENS), MOST_ROWS);
+    return (int)MIN(MAX(rows, pacer->least_rows), MOST_ROWS);
 }
 
 /* A step's fixed costs are laid on its rows, so one that is small by chance overstates them. */
@@ -51,8 +51,8 @@ void pacer_note(Pacer *pacer, const StepTiming *step)
 {
     if (step->prompt_rows > 0) {
         learn_cost(pacer, step);
-        bool is_contended = step->generated_rows > 0;
-        pacer->debt = is_contended ? pacer->debt + step->seconds * (1 - pacer->share) : 0;
+        pacer->debt += step_contended_seconds(step) * (1 - pacer->share);
+        pacer->debt = step->generated_rows > 0 ? pacer->debt : 0;
     } else if (step->generated_rows > 0) {
         pacer->decode_seconds[1] = pacer->decode_seconds[0];
         pacer->decode_seconds[0] = step->seconds;

@@ -9,6 +9,12 @@
 
 #define PACER_STEP_SECONDS 0.05
 
+enum {
+    /* One block of a GPU walks a page's whole context. Late in a long prompt that alone takes a
+     * step's time, and fewer rows than these would only leave multiprocessors idle. */
+    PACER_GPU_ROWS = 512,
+};
+
 typedef struct {
     double seconds; /* of one prompt row; 0 until that is known */
     double position;
@@ -17,6 +23,7 @@ typedef struct {
 typedef struct {
     double share; /* the prompts' */
     int max_rows; /* of prompts in a contended step; 0 bounds its time instead */
+    int least_rows; /* that the bound in time leaves */
 
     double debt;
     /* The latest two of each, of which the one counts that makes a step shorter. When the host is
@@ -29,17 +36,26 @@ typedef struct {
     double seconds;
     int generated_rows;
     int prompt_rows;
+    int excused_rows; /* of those; they put the prompts in no debt */
     double prompt_position; /* their mean */
     bool is_full;           /* more prompt rows were waiting than it had room for */
     bool withholds;         /* prompts were waiting for their debt to be paid */
 } StepTiming;
+
+/* The part of a step that was the prompts' time, taken from streams. */
+static inline double step_contended_seconds(const StepTiming *step)
+{
+    int owed_rows = step->prompt_rows - step->excused_rows;
+    bool competes = owed_rows > 0 && step->generated_rows > 0;
+    return competes ? step->seconds * owed_rows / step->prompt_rows : 0;
+}
 
 static inline bool pacer_allows_prompts(const Pacer *pacer)
 {
     return pacer->debt <= 0;
 }
 
-/* How many prompt rows near this position would fill a contended step. At least a page's. */
+/* How many prompt rows near this position would fill a contended step. */
 int pacer_prompt_rows(const Pacer *pacer, int position);
 
 void pacer_note(Pacer *pacer, const StepTiming *step);

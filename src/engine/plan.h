@@ -26,6 +26,7 @@ typedef struct {
     double planned_at;
     double load;             /* how much of a contended step its prompt rows fill, up to 1 */
     double prompt_positions; /* the sum over those rows */
+    int excused_rows;
     bool is_full;
     bool withholds;
 } Plan;

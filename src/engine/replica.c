@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "engine/engine_internal.h"
+#include "engine/pacer.h"
 
 void replica_announce(Replica *replica)
 {
@@ -83,6 +84,7 @@ bool replica_open(Replica *replica, Error *error)
         .ram = &replica->engine->ram,
         .fairness = options->fairness,
         .steps_in_flight = options->device->steps_in_flight,
+        .least_prompt_rows = options->device->kind == DEVICE_CUDA ? PACER_GPU_ROWS : 0,
         .last_request = random_next(&replica->seeds) >> 2,
     });
     return open_storage(replica, error) && start_thread(replica, error);

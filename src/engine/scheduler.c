@@ -44,6 +44,7 @@ Scheduler *scheduler_new(const SchedulerOptions *options)
     scheduler->pacer.share =
         fairness->prefill_share ? fairness->prefill_share : DEFAULT_PREFILL_SHARE;
     scheduler->pacer.max_rows = fairness->max_prefill_rows;
+    scheduler->pacer.least_rows = MAX(options->least_prompt_rows, PAGE_TOKENS);
     scheduler->lanes = fairness->lanes ? fairness->lanes : LANES;
     tiers_init(&scheduler->tiers, &options->cache, options->ram, limits);
     scheduler->free_slots = memory_new(limits.sequences, sizeof *scheduler->free_slots);

@@ -36,6 +36,7 @@ typedef struct {
     Cache *ram;
     Fairness fairness;
     int steps_in_flight;
+    int least_prompt_rows; /* as in the Pacer */
     uint64_t last_request; /* requests are numbered on from here */
 } SchedulerOptions;
 

@@ -60,6 +60,9 @@ static void plan_generated_rows(Scheduler *scheduler, Plan *plan)
         if (make_room(scheduler, sequence, end)) {
             plan_add(plan, run_describe(sequence, end - first));
             spare -= end - first - 1;
+            if (sequence->answered_after == 0) {
+                sequence->answered_after = scheduler->arrivals;
+            }
         }
     }
 }
@@ -87,6 +90,20 @@ static int rows_left(const Scheduler *scheduler, const Plan *plan, int position)
     return MIN(rows, (int)((1 - plan->load) * pacer_prompt_rows(&scheduler->pacer, position)));
 }
 
+/* In a burst of requests, the first to be read are streaming while the rest still wait. Were those
+ * to yield to them, all would end later. So a prompt that one whole step could have read owes no
+ * time if most of the streams only began while it waited. */
+static bool is_excused(const Scheduler *scheduler, const Plan *plan, const Sequence *prompt)
+{
+    int majority = 0;
+    for (int i = 0; i < plan->counts.sequences && plan->runs[i].generated; i++) {
+        const Sequence *stream = plan->runs[i].sequence;
+        bool came_with = stream->answered_after >= prompt->number;
+        majority += came_with && stream->priority >= prompt->priority ? 1 : -1;
+    }
+    return majority > 0 && prompt->prompt_length - prompt->cached_tokens <= scheduler->limits.rows;
+}
+
 /* Adds the sequence's prompt rows up to its next checkpoint or generated row, or whole pages of
  * them, or none. Returns false if the step had no room for them all. */
 static bool add_prompt_run(Scheduler *scheduler, Plan *plan, Sequence *sequence)
@@ -101,6 +118,7 @@ static bool add_prompt_run(Scheduler *scheduler, Plan *plan, Sequence *sequence)
         Run run = run_describe(sequence, end - first);
         if (run_sample_count(&run) <= samples_left) {
             plan_add(plan, run);
+            plan->excused_rows += is_excused(scheduler, plan, sequence) ? run.row_count : 0;
             plan->load += (double)run.row_count / pacer_prompt_rows(&scheduler->pacer, first);
             sequence->turn = ++scheduler->turns;
             return end == goal;

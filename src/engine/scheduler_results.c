@@ -80,6 +80,7 @@ static void time_step(Scheduler *scheduler, const Plan *plan, const StepReport *
         .seconds = now - MAX(plan->planned_at, scheduler->committed_at),
         .generated_rows = report->generated_rows,
         .prompt_rows = report->prompt_rows,
+        .excused_rows = plan->excused_rows,
         .prompt_position = plan->prompt_positions / MAX(report->prompt_rows, 1),
         .is_full = plan->is_full,
         .withholds = plan->withholds,
@@ -87,7 +88,7 @@ static void time_step(Scheduler *scheduler, const Plan *plan, const StepReport *
     scheduler->committed_at = now;
     pacer_note(&scheduler->pacer, &timing);
     if (timing.prompt_rows > 0 && timing.generated_rows > 0) {
-        scheduler->statistics.contended_prefill_seconds += timing.seconds;
+        scheduler->statistics.contended_prefill_seconds += step_contended_seconds(&timing);
     } else if (timing.withholds) {
         scheduler->statistics.contended_decode_seconds += timing.seconds;
     }

@@ -45,6 +45,7 @@ typedef struct Sequence {
     int pending;     /* tokens after those, that steps in flight are sampling */
     int next_score;  /* the first prompt row whose score no step has been asked for */
     Chain chain;
+    uint64_t answered_after; /* the latest arrival when it first had a generated row; or 0 */
 
     /* For engine/checkpoints.h. These outlive a preemption too. */
     uint64_t number;        /* in order of arrival; never 0 */

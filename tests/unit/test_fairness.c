@@ -1,4 +1,5 @@
 /* How prompts and streams share the device, by the fake engine's clock. */
+#include "engine/pacer.h"
 #include "support/scheduler_rig.h"
 #include "support/testing.h"
 
@@ -67,6 +68,51 @@ static void a_contended_step_is_short_on_any_device(void **state)
         double gap = contend(rig, &seconds)->longest_gap;
         assert_true(gap > 0.035 && gap < 0.06);
         scheduler_rig_close(rig);
+    }
+}
+
+/* Returns the steps that streams had to themselves while prompts waited, in seconds. */
+static double read_burst(int earlier_streams, int length, int64_t priority)
+{
+    enum {
+        BURST = 6
+    };
+    Rig *rig = open_rig((Fairness){.lanes = 1}, earlier_streams + 1 + BURST, 2);
+    for (int i = 0; i < earlier_streams; i++) {
+        run_until_length(rig, start_plain(rig, 100, 1500), 103);
+    }
+    double before = rig_statistics(rig).contended_decode_seconds;
+    start_plain(rig, 100, 1500);
+    rig->settings.priority = priority;
+    Call *last = NULL;
+    for (int i = 0; i < BURST; i++) {
+        last = start_plain(rig, length, 1500);
+    }
+    run_until_length(rig, last, length + 1);
+    double seconds = rig_statistics(rig).contended_decode_seconds - before;
+    finish_all(rig);
+    scheduler_rig_close(rig);
+    return seconds;
+}
+
+static void a_burst_does_not_yield_to_its_own_first_answers(void **state)
+{
+    (void)state;
+    assert_true(read_burst(0, 1000, 0) == 0);
+    assert_true(read_burst(7, 1000, 0) > 1); /* but to streams from before it */
+    assert_true(read_burst(0, 1000, 1) > 0.1); /* to a more urgent one */
+    assert_true(read_burst(0, LARGE_BATCH + 1, 0) > 1); /* and if its prompts are long */
+}
+
+/* However long they take, as on a GPU late in a long prompt. */
+static void a_contended_step_has_the_rows_that_fill_the_device(void **state)
+{
+    (void)state;
+    Pacer pacer = {.share = 0.4, .least_rows = PACER_GPU_ROWS};
+    for (int i = 0; i < 5; i++) {
+        int rows = pacer_prompt_rows(&pacer, 200000);
+        assert_int_equal(rows, PACER_GPU_ROWS);
+        pacer_note(&pacer, &(StepTiming){0.07, 2, rows, .prompt_position = 200000, true});
     }
 }
 
@@ -203,6 +249,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(prompts_get_their_share_of_the_time),
         cmocka_unit_test(a_contended_step_is_short_on_any_device),
+        cmocka_unit_test(a_burst_does_not_yield_to_its_own_first_answers),
+        cmocka_unit_test(a_contended_step_has_the_rows_that_fill_the_device),
         cmocka_unit_test(a_host_that_is_late_once_makes_no_later_step_long),
         cmocka_unit_test(the_first_contended_step_is_short),
         cmocka_unit_test(a_contended_step_can_be_bounded_in_tokens),
