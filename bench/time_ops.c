@@ -148,9 +148,9 @@ static Subject make_moe(Bench *bench, const Sizes *sizes, int rows)
 {
     int hidden = sizes->hidden;
     int width = sizes->expert_width;
-    MatrixShape router = {FORMAT_BF16, 1, hidden, 1, {sizes->experts}, false};
-    MatrixShape gate_up = {FORMAT_NVFP4, sizes->experts, hidden, 2, {width, width}, true};
-    MatrixShape down = {FORMAT_NVFP4, sizes->experts, width, 1, {hidden}, false};
+    MatrixShape router = {FORMAT_BF16, 1, hidden, 1, {sizes->experts}, .gated = false};
+    MatrixShape gate_up = {FORMAT_NVFP4, sizes->experts, hidden, 2, {width, width}, .gated = true};
+    MatrixShape down = {FORMAT_NVFP4, sizes->experts, width, 1, {hidden}, .gated = false};
     Subject subject = {.name = "moe", .routed = true};
     subject.output = zero_rows(bench, rows, hidden, FORMAT_F32);
     MoeOp op = {

@@ -21,8 +21,8 @@ typedef struct {
 } RowCost;
 
 typedef struct {
-    double share; /* the prompts' */
-    int max_rows; /* of prompts in a contended step; 0 bounds its time instead */
+    double share;   /* the prompts' */
+    int max_rows;   /* of prompts in a contended step; 0 bounds its time instead */
     int least_rows; /* that the bound in time leaves */
 
     double debt;
@@ -36,7 +36,7 @@ typedef struct {
     double seconds;
     int generated_rows;
     int prompt_rows;
-    int excused_rows; /* of those; they put the prompts in no debt */
+    int excused_rows;       /* of those; they put the prompts in no debt */
     double prompt_position; /* their mean */
     bool is_full;           /* more prompt rows were waiting than it had room for */
     bool withholds;         /* prompts were waiting for their debt to be paid */

@@ -110,7 +110,7 @@ static int decode_bf16_blocks(const RowTable *table, TableShard stored, void *ro
 
 static void decode_floats(const RowTable *table, TableShard stored, void *row)
 {
-    StoredRows source = {table->float_format, 1, table->width, stored.values, NULL, 1, NULL};
+    StoredRows source = {table->float_format, 1, table->width, stored.values, .global_scale = 1};
     assert(!format_is_quantized(source.format));
     int column = source.format == FORMAT_BF16 ? decode_bf16_blocks(table, stored, row) : 0;
     for (; column < table->width; column++) {

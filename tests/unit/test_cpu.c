@@ -168,9 +168,10 @@ static float *mix_experts(DeviceOptions options, int rows, int experts)
 {
     Device *device = open_device(options);
     Matrix *matrices[] = {
-        create(device, (MatrixShape){FORMAT_F32, 1, WIDTH, 1, {experts}, false}),
-        create(device, (MatrixShape){FORMAT_BF16, experts, WIDTH, 2, {WIDTH, WIDTH}, true}),
-        create(device, (MatrixShape){FORMAT_BF16, experts, WIDTH, 1, {WIDTH}, false}),
+        create(device, (MatrixShape){FORMAT_F32, 1, WIDTH, 1, {experts}, .gated = false}),
+        create(device,
+               (MatrixShape){FORMAT_BF16, experts, WIDTH, 2, {WIDTH, WIDTH}, .gated = true}),
+        create(device, (MatrixShape){FORMAT_BF16, experts, WIDTH, 1, {WIDTH}, .gated = false}),
     };
     for (size_t i = 0; i < COUNT_OF(matrices); i++) {
         write_random(device, matrices[i], &(Random){.seed = i});
@@ -222,7 +223,8 @@ static void random_weights_have_the_deviation_asked_for(void **state)
         identity[i * WIDTH + i] = 1.0F;
     }
     for (Format format = FORMAT_F32; format < FORMAT_COUNT; format++) {
-        Matrix *matrix = create(device, (MatrixShape){format, 1, WIDTH, 1, {outputs}, false});
+        Matrix *matrix =
+            create(device, (MatrixShape){format, 1, WIDTH, 1, {outputs}, .gated = false});
         Error error;
         assert_ok(device->methods->matrix_randomize(device, matrix, 7, deviation, &error), error);
         LinearOp op = {
@@ -255,7 +257,7 @@ static void fp4_stays_small_and_its_memory_comes_back(void **state)
     for (int i = 0; i < (int)COUNT_OF(matrices); i++) {
         int rows = 4096 + 128 * i;
         Format format = i % 2 ? FORMAT_NVFP4 : FORMAT_MXFP4;
-        matrices[i] = create(device, (MatrixShape){format, 1, columns, 1, {rows}, false});
+        matrices[i] = create(device, (MatrixShape){format, 1, columns, 1, {rows}, .gated = false});
         assert_near(8.0 * matrices[i]->bytes / rows / columns, i % 2 ? 4.5 : 4.25, 0.01);
     }
     for (size_t i = 0; i < COUNT_OF(matrices); i++) {

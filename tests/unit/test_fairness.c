@@ -99,8 +99,8 @@ static void a_burst_does_not_yield_to_its_own_first_answers(void **state)
 {
     (void)state;
     assert_true(read_burst(0, 1000, 0) == 0);
-    assert_true(read_burst(7, 1000, 0) > 1); /* but to streams from before it */
-    assert_true(read_burst(0, 1000, 1) > 0.1); /* to a more urgent one */
+    assert_true(read_burst(7, 1000, 0) > 1);            /* but to streams from before it */
+    assert_true(read_burst(0, 1000, 1) > 0.1);          /* to a more urgent one */
     assert_true(read_burst(0, LARGE_BATCH + 1, 0) > 1); /* and if its prompts are long */
 }
 

@@ -135,7 +135,7 @@ static void any_bytes_read_as_finite_values(void **state)
     const ShardTensor *plain[] = {
         [FORMAT_F32] = &F32_ROWS, [FORMAT_BF16] = &BF16_ROWS, [FORMAT_F16] = &F16_ROWS};
     for (Format format = 0; format < COUNT_OF(plain); format++) {
-        StoredRows stored = {format, ROWS, WIDTH, bytes, NULL, 1, NULL};
+        StoredRows stored = {format, ROWS, WIDTH, bytes, .global_scale = 1};
         for (int i = 0; i < ROWS * WIDTH; i++) {
             expected[i] = stored_element(&stored, i / WIDTH, i % WIDTH);
         }

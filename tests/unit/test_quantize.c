@@ -23,7 +23,7 @@ static StoredRows quantized(const StoredRows *source, Format format, ThreadPool 
 
 static StoredRows float_row(const float *values, int columns)
 {
-    return (StoredRows){FORMAT_F32, 1, columns, values, NULL, 1, NULL};
+    return (StoredRows){FORMAT_F32, 1, columns, values, .global_scale = 1};
 }
 
 static void ties_go_to_the_even_code(void **state)
@@ -95,7 +95,7 @@ static void largest_sees_every_element(void **state)
     (void)state;
     for (int at = 0; at < 37; at++) {
         uint16_t bits[37] = {0};
-        StoredRows source = {FORMAT_BF16, 1, 37, bits, NULL, 1, NULL};
+        StoredRows source = {FORMAT_BF16, 1, 37, bits, .global_scale = 1};
         bits[at] = bf16_from_float(-3);
         assert_true(quantize_largest(&source) == 3);
         bits[at] = 0xFC00;
@@ -179,7 +179,7 @@ static StoredRows random_rows(Format format, int rows, int columns)
                             : (uint16_t)((random_next(&random) & 0x87FF) + (exponent << 10));
         memcpy(memory + 1 + (size_t)i * size, format == FORMAT_F32 ? (void *)&value : &bits, size);
     }
-    return (StoredRows){format, rows, columns, memory + 1, NULL, 1, NULL};
+    return (StoredRows){format, rows, columns, memory + 1, .global_scale = 1};
 }
 
 static void check_without_avx2(const StoredRows *source, const StoredRows *result)

@@ -12,14 +12,14 @@ enum {
 
 static Matrix *new_matrix(Device *device, int experts, int rows, bool gated)
 {
-    MatrixShape shape = {FORMAT_F32, experts, COLUMNS, gated ? 2 : 1, {rows, rows}, gated};
+    MatrixShape shape = {FORMAT_F32, experts, COLUMNS, gated ? 2 : 1, {rows, rows}, .gated = gated};
     return one_step_matrix(device, shape);
 }
 
 static void pieces_land_in_their_part_with_their_scales(void **state)
 {
     Device *device = *state;
-    MatrixShape shape = {FORMAT_NVFP4, 2, COLUMNS, 2, {UNIT, 2 * UNIT}, false};
+    MatrixShape shape = {FORMAT_NVFP4, 2, COLUMNS, 2, {UNIT, 2 * UNIT}, .gated = false};
     Error error;
     Matrix *matrix = device->methods->matrix_create(device, &shape, &error);
     uint8_t values[UNIT][COLUMNS / 2] = {{0xF1}, {[8] = 0x05}};  /* 0.5, -6; 3 in column 16 */
@@ -227,7 +227,7 @@ static void random_weights_have_their_deviation_in_every_format(void **state)
 {
     Device *device = *state;
     for (Format format = FORMAT_F32; format < FORMAT_COUNT; format++) {
-        MatrixShape shape = {format, 2, 4 * COLUMNS, 2, {5 * UNIT, 2 * UNIT}, false};
+        MatrixShape shape = {format, 2, 4 * COLUMNS, 2, {5 * UNIT, 2 * UNIT}, .gated = false};
         Error error;
         Matrix *matrix = device->methods->matrix_create(device, &shape, &error);
         assert_ok(device->methods->matrix_randomize(device, matrix, 1, 0.02F, &error), error);

@@ -150,9 +150,9 @@ static void mix_folds_with_the_old_gates_and_leaves_new_ones(void **state)
 {
     Device *device = *state;
     Matrix *down = one_step_matrix(
-        device, (MatrixShape){FORMAT_F32, 1, 2 * COLUMNS, 2, {COLUMNS, UNIT}, false});
-    Matrix *up =
-        one_step_matrix(device, (MatrixShape){FORMAT_F32, 1, COLUMNS, 1, {2 * COLUMNS}, false});
+        device, (MatrixShape){FORMAT_F32, 1, 2 * COLUMNS, 2, {COLUMNS, UNIT}, .gated = false});
+    Matrix *up = one_step_matrix(
+        device, (MatrixShape){FORMAT_F32, 1, COLUMNS, 1, {2 * COLUMNS}, .gated = false});
     /* The streams fold to 7 and -1 in their first columns, which norm to 2 and -4. */
     float streams[2 * COLUMNS] = {[0] = 1.0F, [COLUMNS] = -2.0F};
     float update[COLUMNS] = {2.0F};
@@ -218,12 +218,12 @@ static void inject_gates_by_the_signed_root_and_looks_back_by_its_dilation(void 
 static void a_shared_expert_has_its_own_gate_and_padding_is_no_expert(void **state)
 {
     Device *device = *state;
-    Matrix *router =
-        one_step_matrix(device, (MatrixShape){FORMAT_F32, 1, COLUMNS, 2, {UNIT, UNIT}, false});
-    Matrix *gate_up =
-        one_step_matrix(device, (MatrixShape){FORMAT_F32, 1, COLUMNS, 2, {COLUMNS, COLUMNS}, true});
-    Matrix *down =
-        one_step_matrix(device, (MatrixShape){FORMAT_F32, 1, COLUMNS, 1, {COLUMNS}, false});
+    Matrix *router = one_step_matrix(
+        device, (MatrixShape){FORMAT_F32, 1, COLUMNS, 2, {UNIT, UNIT}, .gated = false});
+    Matrix *gate_up = one_step_matrix(
+        device, (MatrixShape){FORMAT_F32, 1, COLUMNS, 2, {COLUMNS, COLUMNS}, .gated = true});
+    Matrix *down = one_step_matrix(
+        device, (MatrixShape){FORMAT_F32, 1, COLUMNS, 1, {COLUMNS}, .gated = false});
     /* One expert, which serves as both and puts out 100. Its logit is below the padding's. */
     reference_weights(router, 0, 0)[0] = -1.0F;
     reference_weights(router, 0, UNIT)[0] = logf(3.0F);

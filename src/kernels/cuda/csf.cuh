@@ -20,7 +20,8 @@
 
 #include "kernels/cuda/ptx.cuh"
 
-struct __align__(RECORD_BYTES) Record {
+struct __align__(RECORD_BYTES) Record
+{
     static constexpr int WORDS = RECORD_BYTES / 4;
     uint32_t words[WORDS];
 };
@@ -96,13 +97,19 @@ struct RunHeader {
 /* Gives the tiles of one band their scales. Other layouts need nothing of the kind. */
 template <Layout LAYOUT, bool = is_compressed(LAYOUT)>
 struct BandScales {
-    __device__ void open(const char *, const Record *) {}
-    __device__ void load(const char *, int) {}
+    __device__ void open(const char *, const Record *)
+    {
+    }
+    __device__ void load(const char *, int)
+    {
+    }
     template <typename Tile>
     __device__ void give(Tile &, int)
     {
     }
-    __device__ void resume(const char *, int) {}
+    __device__ void resume(const char *, int)
+    {
+    }
 };
 
 /* Tiles come in order, and `place` is a tile's index in its run. */

@@ -22,8 +22,8 @@ void run_linear(CudaDevice *gpu, const LinearOp *op, RowRange range)
         multiply_single(gpu, {op->input, {product}});
         return;
     }
-    product.input_in_panels = uses_wgmma(gpu, range) &&
-                              (op->input.norm.weight || product.weights.bands >= TALL_BANDS);
+    product.input_in_panels =
+        uses_wgmma(gpu, range) && (op->input.norm.weight || product.weights.bands >= TALL_BANDS);
     product.input =
         prepare_input(&scratch, op->input, {range, op->samples_only, product.input_in_panels});
     multiply(gpu, product);

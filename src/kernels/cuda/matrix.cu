@@ -116,7 +116,8 @@ struct StoredScales {
 
     __device__ uint8_t scale(int row, int column) const
     {
-        size_t element = static_cast<size_t>((row - first_row) / row_step) * stored.columns + column;
+        size_t element =
+            static_cast<size_t>((row - first_row) / row_step) * stored.columns + column;
         return stored.scales[element / format_group(stored.format)];
     }
 };
@@ -157,12 +158,14 @@ bool check_scales(const StoredRows &stored, Error *error)
     if (!format_is_quantized(stored.format) || stored.format == FORMAT_NVFP4) {
         return true;
     }
-    int limit = FLT_MAX_EXP - 1 - (format_is_fp4(stored.format) ? SCALE_EXPONENT : FP8_SCALE_EXPONENT);
+    int limit =
+        FLT_MAX_EXP - 1 - (format_is_fp4(stored.format) ? SCALE_EXPONENT : FP8_SCALE_EXPONENT);
     float largest = largest_scale(stored);
     return largest <= ldexpf(1, limit) ||
-           error_set(error, ERROR_INVALID,
-                     "a block's scale is %g, and in %s the GPU takes at most 2^%d: use --device cpu",
-                     largest, format_name(stored.format), limit);
+           error_set(
+               error, ERROR_INVALID,
+               "a block's scale is %g, and in %s the GPU takes at most 2^%d: use --device cpu",
+               largest, format_name(stored.format), limit);
 }
 
 /* A bay that is being filled. */

@@ -50,13 +50,13 @@ __device__ Patch find_patch(const Product &product, int groups, int index)
 
 /* Starts copying the pairs at from[offset]. The compiler would spend six instructions on the two
  * addresses, and the producer could not keep up. */
-#define COPY_PAIRS(cache, bytes)                                             \
-    asm volatile("{\n"                                                       \
-                 ".reg .u64 address;\n"                                      \
-                 "mad.wide.u32 address, %2, 4, %1;\n"                        \
+#define COPY_PAIRS(cache, bytes)                                                       \
+    asm volatile("{\n"                                                                 \
+                 ".reg .u64 address;\n"                                                \
+                 "mad.wide.u32 address, %2, 4, %1;\n"                                  \
                  "cp.async." cache ".shared.global [%0 + %3], [address], " bytes ";\n" \
-                 "}" ::"r"(to),                                              \
-                 "l"(from), "r"(offset), "n"(TO_OFFSET)                      \
+                 "}" ::"r"(to),                                                        \
+                 "l"(from), "r"(offset), "n"(TO_OFFSET)                                \
                  : "memory")
 
 template <int COUNT, int TO_OFFSET>
@@ -129,9 +129,9 @@ __device__ void produce(const Product &product, int groups, Shared<LAYOUT> &shar
             if (lane_index() < COPIERS) {
                 /* A stage has room for a header, which only a run's first tile brings. */
                 int absent = tile % RUN_TILES == 0 ? 0 : header_bytes(LAYOUT);
-                shared.ring.fill_in_bulk(filling, shared.weights[filling % STAGES][my_band] + absent,
-                                         tiles + tiles_bytes(LAYOUT, tile),
-                                         tiles_bytes(LAYOUT, 1) - absent);
+                shared.ring.fill_in_bulk(
+                    filling, shared.weights[filling % STAGES][my_band] + absent,
+                    tiles + tiles_bytes(LAYOUT, tile), tiles_bytes(LAYOUT, 1) - absent);
             }
             if (has_rows) {
                 copier.copy(&shared.activations[filling % STAGES][warp_index() * WARP],

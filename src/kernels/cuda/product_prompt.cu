@@ -26,7 +26,8 @@ __device__ int my_first_band()
 }
 
 template <Layout LAYOUT, int BANDS, int ROWS>
-__device__ void multiply_group(Sums<BANDS> &sums, const Product &product, int expert, Shared &shared)
+__device__ void multiply_group(Sums<BANDS> &sums, const Product &product, int expert,
+                               Shared &shared)
 {
     const Weights &weights = product.weights;
     int tiles = weights.band_tiles;

@@ -192,5 +192,5 @@ void launch_layout(CudaDevice *gpu, const Product &product)
 void multiply_split(CudaDevice *gpu, const Product &product)
 {
     DenseLayouts::with(product.weights.layout,
-                [&](auto layout) { launch_layout<decltype(layout)::value>(gpu, product); });
+                       [&](auto layout) { launch_layout<decltype(layout)::value>(gpu, product); });
 }

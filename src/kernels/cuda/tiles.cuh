@@ -212,7 +212,8 @@ struct Tile {
         case LAYOUT_NVFP4:
             return twice * 16 + 0x70007000U;
         case LAYOUT_NVFP4_CSF:
-            return half_twice(multiply_pairs(multiply_pairs(side_by_side * 16, TWO_TO_119), TWO_TO_119), row);
+            return half_twice(
+                multiply_pairs(multiply_pairs(side_by_side * 16, TWO_TO_119), TWO_TO_119), row);
         case LAYOUT_MXFP4_CSF:
             return (twice + SCALE_EXPONENT * 0x10001U) << 7;
         default:

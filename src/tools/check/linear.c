@@ -75,7 +75,8 @@ static const struct {
 } format_lists[] = {
     {{FORMAT_NVFP4, FORMAT_BF16, FORMAT_MXFP4, FORMAT_F16, FORMAT_F32},
      {[CHECK_SMALL] = 5, [CHECK_MEDIUM] = 5, [CHECK_LARGE] = 3, [CHECK_HUGE] = 2}},
-    {{FORMAT_FP8, FORMAT_MXFP8}, {[CHECK_SMALL] = 2, [CHECK_MEDIUM] = 2, [CHECK_LARGE] = 1, [CHECK_HUGE] = 1}},
+    {{FORMAT_FP8, FORMAT_MXFP8},
+     {[CHECK_SMALL] = 2, [CHECK_MEDIUM] = 2, [CHECK_LARGE] = 1, [CHECK_HUGE] = 1}},
 };
 
 static MatrixShape shape_of(const Trial *trial)

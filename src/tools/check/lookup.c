@@ -106,7 +106,7 @@ static void write_sequence(Trial *trial, const TrialSequence *sequence)
 
 static TrialMatrix identity_matrix(Trial *trial)
 {
-    MatrixShape shape = {FORMAT_BF16, 1, VOCABULARY, 1, {VOCABULARY}, false};
+    MatrixShape shape = {FORMAT_BF16, 1, VOCABULARY, 1, {VOCABULARY}, .gated = false};
     uint16_t *values = arena_new(&trial->arena, (size_t)VOCABULARY * VOCABULARY, sizeof *values);
     for (int i = 0; i < VOCABULARY; i++) {
         values[i * VOCABULARY + i] = bf16_from_float(1.0F);

@@ -135,15 +135,16 @@ static void run(Device *device, const void *context)
 static void make_experts(Trial *trial, TrialMatrix *matrices, Format format, int count, int hidden)
 {
     int width = ((const MoeCase *)trial->recipe)->width;
-    MatrixShape gate_up = {format, count, width, 2, {hidden, hidden}, true};
-    MatrixShape down = {format, count, hidden, 1, {width}, false};
+    MatrixShape gate_up = {format, count, width, 2, {hidden, hidden}, .gated = true};
+    MatrixShape down = {format, count, hidden, 1, {width}, .gated = false};
     matrices[0] = trial_matrix(trial, gate_up, 1.0F, 0);
     matrices[1] = trial_matrix(trial, down, 1.0F, 3);
 }
 
 static void make_matrices(Trial *trial, const MoeCase *recipe)
 {
-    MatrixShape router = {recipe->router_format, 1, recipe->width, 1, {recipe->experts}, false};
+    MatrixShape router = {recipe->router_format, 1, recipe->width, 1, {recipe->experts},
+                          .gated = false};
     if (recipe->shared_hidden > 0) {
         router.part_rows[0] = ROUND_UP(recipe->experts, MATRIX_ROW_UNIT);
         router.part_rows[router.part_count++] = MATRIX_ROW_UNIT;

@@ -258,7 +258,7 @@ static void build(Trial *trial)
             &(Author){trial, &trial->sequences[i], &settings[setting], recipe->vocabulary, {0}});
     }
 
-    MatrixShape table = {recipe->format, 1, recipe->width, 1, {recipe->vocabulary}, false};
+    MatrixShape table = {recipe->format, 1, recipe->width, 1, {recipe->vocabulary}, .gated = false};
     trial->matrices[0] = trial_matrix(trial, table, 1.0F, 0);
     trial->outputs[0] = (TrialRows){.width = recipe->width, .float32 = true};
     trial->state_sizes = trial_token_log_sizes;

@@ -134,8 +134,9 @@ static void build_mix(Trial *trial)
     trial->outputs[MIXED].width = shape.width;
 
     MatrixShape down = {
-        recipe->format, 1, channels, recipe->gates ? 2 : 1, {recipe->rank, MATRIX_ROW_UNIT}, false};
-    MatrixShape up = {recipe->format, 1, recipe->rank, 1, {channels}, false};
+        recipe->format, 1, channels, recipe->gates ? 2 : 1, {recipe->rank, MATRIX_ROW_UNIT},
+        .gated = false};
+    MatrixShape up = {recipe->format, 1, recipe->rank, 1, {channels}, .gated = false};
     trial->matrices[DOWN] = trial_matrix(trial, down, (float)shape.count, 3);
     trial->matrices[UP] = trial_matrix(trial, up, 2.0F, 5);
     if (recipe->gates) {
