@@ -7,6 +7,7 @@ enum {
     LONG_PROMPT = 10000,
     LONG_ANSWER = 10000,
     LARGE_BATCH = 4096,
+    BURST = 6,
 };
 
 static Rig *open_rig(Fairness fairness, int slots, int steps_in_flight)
@@ -71,25 +72,29 @@ static void a_contended_step_is_short_on_any_device(void **state)
     }
 }
 
-/* Returns the steps that streams had to themselves while prompts waited, in seconds. */
-static double read_burst(int earlier_streams, int length, int64_t priority)
+typedef struct {
+    int length; /* of its prompts */
+    int64_t priority;
+    bool comes_later; /* than the first tokens of the streams, which otherwise arrive with it */
+} Burst;
+
+/* Returns the seconds that the streams had to themselves while its prompts waited. */
+static double read_burst(Burst burst)
 {
-    enum {
-        BURST = 6
-    };
-    Rig *rig = open_rig((Fairness){.lanes = 1}, earlier_streams + 1 + BURST, 2);
-    for (int i = 0; i < earlier_streams; i++) {
-        run_until_length(rig, start_plain(rig, 100, 1500), 103);
-    }
-    double before = rig_statistics(rig).contended_decode_seconds;
-    start_plain(rig, 100, 1500);
-    rig->settings.priority = priority;
+    Rig *rig = open_rig((Fairness){.lanes = 1}, 2 * BURST + 1, 2);
     Call *last = NULL;
-    for (int i = 0; i < BURST; i++) {
-        last = start_plain(rig, length, 1500);
+    for (int i = 0; i <= BURST; i++) {
+        last = start_plain(rig, 100, 1500);
     }
-    run_until_length(rig, last, length + 1);
-    double seconds = rig_statistics(rig).contended_decode_seconds - before;
+    if (burst.comes_later) {
+        run_until_length(rig, last, 103);
+    }
+    rig->settings.priority = burst.priority;
+    for (int i = 0; i < BURST; i++) {
+        last = start_plain(rig, burst.length, 1500);
+    }
+    run_until_length(rig, last, burst.length + 1);
+    double seconds = rig_statistics(rig).contended_decode_seconds;
     finish_all(rig);
     scheduler_rig_close(rig);
     return seconds;
@@ -98,10 +103,10 @@ static double read_burst(int earlier_streams, int length, int64_t priority)
 static void a_burst_does_not_yield_to_its_own_first_answers(void **state)
 {
     (void)state;
-    assert_true(read_burst(0, 1000, 0) == 0);
-    assert_true(read_burst(7, 1000, 0) > 1);            /* but to streams from before it */
-    assert_true(read_burst(0, 1000, 1) > 0.1);          /* to a more urgent one */
-    assert_true(read_burst(0, LARGE_BATCH + 1, 0) > 1); /* and if its prompts are long */
+    assert_true(read_burst((Burst){.length = 2000}) == 0);
+    assert_true(read_burst((Burst){.length = 2000, .comes_later = true}) > 1);
+    assert_true(read_burst((Burst){.length = 2000, .priority = 1}) > 1);
+    assert_true(read_burst((Burst){.length = LARGE_BATCH + 1}) > 1);
 }
 
 /* However long they take, as on a GPU late in a long prompt. */
