@@ -57,6 +57,7 @@ typedef struct {
     size_t kv_cache_memory_bytes;
     void (*log)(void *context, const char *line); /* notices and warnings, from any thread */
     void *log_context;
+    int32_t data_parallel_size;
 } nyb_model_options;
 
 static inline nyb_model_options nyb_model_defaults(void)

@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 
-size_t storage_block_bytes(size_t page_bytes)
+size_t backing_block_bytes(size_t page_bytes)
 {
     size_t host_page = (size_t)sysconf(_SC_PAGESIZE);
     return ROUND_UP(page_bytes, host_page);
@@ -14,7 +14,7 @@ size_t storage_block_bytes(size_t page_bytes)
 
 Backing *backing_open(const BackingOptions *options, Error *error)
 {
-    size_t stride = storage_block_bytes(options->page_bytes);
+    size_t stride = backing_block_bytes(options->page_bytes);
     size_t bytes = options->ram_pages * stride;
     void *ram = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

@@ -26,7 +26,7 @@ typedef struct {
 } Backing;
 
 /* What a block takes in RAM. */
-size_t storage_block_bytes(size_t page_bytes);
+size_t backing_block_bytes(size_t page_bytes);
 
 /* RAM is taken from the system only as it is used. */
 Backing *backing_open(const BackingOptions *options, Error *error);

@@ -104,6 +104,7 @@ static bool open_model(nyb_model *model, const char *name, const nyb_model_optio
         .max_num_batched_tokens = options.max_num_batched_tokens,
         .gpu_memory_utilization = options.gpu_memory_utilization,
         .kv_cache_memory_bytes = options.kv_cache_memory_bytes,
+        .data_parallel_size = options.data_parallel_size,
         .log = {.line = forward_line, .context = model},
     };
     model->runtime = runtime_open(&runtime, error);

@@ -1,10 +1,12 @@
 /* Opening and closing an engine, and what other threads ask of it. */
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
 #include "engine/engine_internal.h"
 
 static_assert((int)ENGINE_MAX_REPLICAS <= (int)ROUTER_MAX_REPLICAS, "a mark names any replica");
+static_assert(ENGINE_MAX_REPLICAS <= 64, "a Handover has a bit for each");
 
 /* ---- Opening and closing ---- */
 
@@ -113,6 +115,22 @@ int engine_replica_count(const Engine *engine)
 
 /* ---- Requests ---- */
 
+/* Its prefix may have moved just before it, as with the choices of one call, and not yet be where
+ * the router has it. */
+static Handover handover_for(Engine *engine, const Sequence *sequence, Placement placement)
+{
+    if (!engine->shares_ram || placement.home == ROUTER_NO_REPLICA) {
+        return (Handover){0};
+    }
+    Replica *home = &engine->replicas[placement.home];
+    Handover handover = replica_handover(home, &sequence->chain, placement.pages);
+    if (placement.replica != placement.home) {
+        handover.replicas |= (uint64_t)1 << placement.home;
+        handover.since = clock_seconds();
+    }
+    return handover;
+}
+
 static RequestId route(Engine *engine, Sequence *sequence, bool has_seed, Error *error)
 {
     RoutedPrompt prompt = {&sequence->chain, sequence->prompt_length,
@@ -123,10 +141,9 @@ static RequestId route(Engine *engine, Sequence *sequence, bool has_seed, Error 
         loads[i] = replica_load(&engine->replicas[i], sequence);
     }
     Placement placement = router_place(engine->router, prompt, loads);
-    bool moves = engine->shares_ram && placement.left != ROUTER_NO_REPLICA;
-    const Replica *left = moves ? &engine->replicas[placement.left] : NULL;
+    Handover handover = handover_for(engine, sequence, placement);
     Replica *replica = &engine->replicas[placement.replica];
-    RequestId id = replica_submit(replica, sequence, has_seed, left, error);
+    RequestId id = replica_submit(replica, sequence, has_seed, handover, error);
     pthread_mutex_unlock(&engine->routing);
     return id;
 }
@@ -141,8 +158,9 @@ RequestId engine_submit(Engine *engine, const Request *request, Listener listene
     if (!first->options.cache.disabled) {
         sequence_hash_prompt(sequence, first->options.cache.identity, request->cache_salt);
     }
-    RequestId id = engine->router ? route(engine, sequence, request->has_seed, error)
-                                  : replica_submit(first, sequence, request->has_seed, NULL, error);
+    RequestId id = engine->router
+                       ? route(engine, sequence, request->has_seed, error)
+                       : replica_submit(first, sequence, request->has_seed, (Handover){0}, error);
     if (id == 0) {
         sequence_free(sequence);
     }

@@ -18,6 +18,13 @@
 
 typedef struct Replica Replica;
 
+/* What a request that has moved waits for: that all is in RAM which some replicas had saved by
+ * then. A zeroed one is no wait. */
+typedef struct {
+    uint64_t replicas; /* a bit for each */
+    double since;
+} Handover;
+
 /* A request's place in a replica, from engine_submit() until its EVENT_END. */
 typedef struct Ticket {
     Replica *replica;
@@ -25,8 +32,7 @@ typedef struct Ticket {
     Sequence *sequence;
     Listener listener;
     bool cancelled;
-    const Replica *left; /* whose checkpoints it waits to see in RAM, or NULL */
-    double moved_at;
+    Handover handover;
     STAILQ_ENTRY(Ticket) link;
 } Ticket;
 
@@ -72,7 +78,7 @@ struct Replica {
     Random seeds;
     bool has_news; /* since its thread last looked */
     bool has_cancels;
-    bool has_movers; /* tickets that wait for the replica that they left */
+    bool has_movers; /* tickets that wait for a handover */
     bool hold_decoding;
     bool idle;
     EngineStatistics statistics;
@@ -109,8 +115,11 @@ void replica_stop(Replica *replica, EngineState state, const Error *failure);
 
 ReplicaLoad replica_load(Replica *replica, const Sequence *newcomer);
 
-/* Takes over the sequence, unless it returns 0. `left` may be NULL. */
-RequestId replica_submit(Replica *replica, Sequence *sequence, bool has_seed, const Replica *left,
+/* What those of its requests wait for that begin with the same so many pages. */
+Handover replica_handover(Replica *replica, const Chain *chain, int pages);
+
+/* Takes over the sequence, unless it returns 0. */
+RequestId replica_submit(Replica *replica, Sequence *sequence, bool has_seed, Handover handover,
                          Error *error);
 
 /* The one that the request has, or had. */

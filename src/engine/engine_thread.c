@@ -61,19 +61,28 @@ static void tell_of_spills(Replica *replica)
     }
 }
 
-/* With the lock held. A request that has moved here starts when all is in RAM that the replica
- * which it left had saved by then. */
+static bool is_handed_over(const Engine *engine, Handover handover)
+{
+    for (int i = 0; i < engine->replica_count; i++) {
+        if ((handover.replicas >> i & 1) && engine->replicas[i].unspilled_since <= handover.since) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* With the lock held. */
 static void check_movers(Replica *replica)
 {
     double now = scheduler_tiers(replica->scheduler)->now;
     replica->has_movers = false;
     for (int i = 0; i < replica->ticket_count; i++) {
         Ticket *ticket = &replica->tickets[i];
-        if (ticket->id != 0 && ticket->left) {
-            bool waits = ticket->left->unspilled_since <= ticket->moved_at &&
-                         now < ticket->moved_at + MOVE_SECONDS;
+        if (ticket->id != 0 && ticket->handover.replicas != 0) {
+            bool waits = now < ticket->handover.since + MOVE_SECONDS &&
+                         !is_handed_over(replica->engine, ticket->handover);
             ticket->sequence->awaits_replica = waits;
-            ticket->left = waits ? ticket->left : NULL;
+            ticket->handover = waits ? ticket->handover : (Handover){0};
             replica->has_movers = replica->has_movers || waits;
         }
     }

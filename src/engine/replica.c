@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <sys/random.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
 #include "engine/engine_internal.h"
 #include "engine/pacer.h"
@@ -138,6 +137,23 @@ ReplicaLoad replica_load(Replica *replica, const Sequence *newcomer)
     return load;
 }
 
+/* A sequence that waits for a handover has not started, so its keys stand still. */
+Handover replica_handover(Replica *replica, const Chain *chain, int pages)
+{
+    Handover all = {0};
+    pthread_mutex_lock(&replica->lock);
+    for (int i = 0; replica->has_movers && i < replica->ticket_count; i++) {
+        const Ticket *ticket = &replica->tickets[i];
+        if (ticket->id != 0 && ticket->handover.replicas != 0 &&
+            chain_common_pages(chain, &ticket->sequence->chain) >= pages) {
+            all.replicas |= ticket->handover.replicas;
+            all.since = MAX(all.since, ticket->handover.since);
+        }
+    }
+    pthread_mutex_unlock(&replica->lock);
+    return all;
+}
+
 /* With the lock held. The router comes to a full replica only if all are full. */
 static bool has_room(const Replica *replica, Error *error)
 {
@@ -183,7 +199,7 @@ Ticket *replica_ticket(const Replica *replica, RequestId id)
 }
 
 /* With the lock held. */
-static RequestId issue_ticket(Replica *replica, Sequence *sequence, const Replica *left)
+static RequestId issue_ticket(Replica *replica, Sequence *sequence, Handover handover)
 {
     Ticket *ticket = STAILQ_FIRST(&replica->free_tickets);
     STAILQ_REMOVE_HEAD(&replica->free_tickets, link);
@@ -193,27 +209,26 @@ static RequestId issue_ticket(Replica *replica, Sequence *sequence, const Replic
         .id = number * replica->engine->replica_count + replica->index,
         .sequence = sequence,
         .listener = sequence->listener,
-        .left = left,
-        .moved_at = left ? clock_seconds() : 0,
+        .handover = handover,
     };
     sequence->listener = (Listener){forward_event, ticket};
     STAILQ_INSERT_TAIL(&replica->arrivals, ticket, link);
     replica->open_requests++;
     replica->open_pages += prompt_pages(sequence);
-    replica->has_movers = replica->has_movers || left;
+    replica->has_movers = replica->has_movers || handover.replicas != 0;
     replica->idle = false;
     replica_announce(replica);
     return ticket->id;
 }
 
-RequestId replica_submit(Replica *replica, Sequence *sequence, bool has_seed, const Replica *left,
+RequestId replica_submit(Replica *replica, Sequence *sequence, bool has_seed, Handover handover,
                          Error *error)
 {
     pthread_mutex_lock(&replica->lock);
     if (!has_seed) {
         sequence->sample.seed = random_next(&replica->seeds);
     }
-    RequestId id = has_room(replica, error) ? issue_ticket(replica, sequence, left) : 0;
+    RequestId id = has_room(replica, error) ? issue_ticket(replica, sequence, handover) : 0;
     pthread_mutex_unlock(&replica->lock);
     return id;
 }

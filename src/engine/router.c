@@ -162,14 +162,14 @@ static Placement choose(Router *router, RoutedPrompt prompt, Prefix prefix,
     if (home == ROUTER_NO_REPLICA) {
         int next = (router->last_choice + 1) % router->options.replicas;
         router->last_choice = least_busy(router, loads, next);
-        return (Placement){router->last_choice, ROUTER_NO_REPLICA};
+        return (Placement){.replica = router->last_choice, .home = ROUTER_NO_REPLICA};
     }
     int least = least_busy(router, loads, home);
     if (!is_worth_following(prefix, prompt)) {
-        return (Placement){least, ROUTER_NO_REPLICA};
+        return (Placement){.replica = least, .home = ROUTER_NO_REPLICA};
     }
-    return is_much_busier(router, loads[home], loads[least]) ? (Placement){least, home}
-                                                             : (Placement){home, ROUTER_NO_REPLICA};
+    bool moves = is_much_busier(router, loads[home], loads[least]);
+    return (Placement){moves ? least : home, home, prefix.length / PAGE_TOKENS};
 }
 
 Placement router_place(Router *router, RoutedPrompt prompt, const ReplicaLoad *loads)

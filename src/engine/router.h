@@ -41,7 +41,10 @@ typedef struct {
 
 typedef struct {
     int replica;
-    int left; /* the busier one that has its prefix, or ROUTER_NO_REPLICA */
+    /* Where its prefix last went, and the whole pages of that; or ROUTER_NO_REPLICA, if it has none
+     * that is worth following. */
+    int home;
+    int pages;
 } Placement;
 
 Router *router_new(const RouterOptions *options);

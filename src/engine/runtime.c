@@ -1,32 +1,12 @@
-#include "engine/runtime.h"
-
+/* The stages of one replica's start. */
 #include <errno.h>
 #include <pthread.h>
-#include <stdatomic.h>
-#include <stdlib.h>
 
 #include "base/clock.h"
-#include "base/memory.h"
 #include "engine/answer_notes.h"
+#include "engine/runtime_internal.h"
 #include "engine/scheduler.h"
-#include "engine/settings.h"
 #include "model/generation.h"
-#include "weights/hub.h"
-
-/* A runtime while it is being opened. */
-typedef struct {
-    const RuntimeOptions *options;
-    Settings settings;
-    Runtime *runtime;
-    DeviceMemory memory_before;
-    StepCounts limits;
-    CacheOptions cache;
-    SamplingDefaults sampling;
-
-    /* For the thread that loads the tokenizer and the template. */
-    atomic_bool text_failed;
-    Error text_error;
-} Start;
 
 static bool load_text(const RuntimeOptions *options, Runtime *runtime, Error *error)
 {
@@ -53,6 +33,9 @@ static void *text_main(void *context)
 {
     Start *start = context;
     start->text_failed = !load_text(start->options, start->runtime, &start->text_error);
+    if (start->text_failed) {
+        *start->abandoned = true;
+    }
     return NULL;
 }
 
@@ -89,6 +72,7 @@ static bool load_weights(Start *start, Error *error)
  * the weights, which may have had minutes to go. */
 static bool load_weights_and_text(Start *start, Error *error)
 {
+    start->settings.load.abandon = start->abandoned;
     if (start->options->skip_text) {
         return load_weights(start, error);
     }
@@ -97,7 +81,6 @@ static bool load_weights_and_text(Start *start, Error *error)
     if (errno != 0) {
         return error_errno(error, "cannot start a thread to load the tokenizer");
     }
-    start->settings.load.abandon = &start->text_failed;
     bool loaded = load_weights(start, error);
     pthread_join(thread, NULL);
     if (start->text_failed) {
@@ -212,7 +195,7 @@ static bool make_pool(Start *start, Error *error)
     return true;
 }
 
-static bool make_tiers(Start *start, Error *error)
+bool start_make_tiers(Start *start, Error *error)
 {
     Runtime *runtime = start->runtime;
     const RuntimeOptions *options = start->options;
@@ -226,7 +209,7 @@ static bool make_tiers(Start *start, Error *error)
     if (cache->ram_pages > 0) {
         log_line(&options->log, LOG_INFO, "cache in RAM: up to %zu tokens in %.2f GiB",
                  (size_t)cache->ram_pages * PAGE_TOKENS,
-                 gibibytes(cache->ram_pages * storage_block_bytes(facts.page_bytes)));
+                 gibibytes(cache->ram_pages * backing_block_bytes(facts.page_bytes)));
     }
     if (!options->cache_dir) {
         return true;
@@ -265,9 +248,9 @@ static void read_end_tokens(const Runtime *runtime, RequestRules *rules)
     }
 }
 
-static bool start_engine(Start *start, Error *error)
+EngineOptions start_engine_options(const Start *start)
 {
-    Runtime *runtime = start->runtime;
+    const Runtime *runtime = start->runtime;
     const ModelInfo *info = model_info(runtime->model);
     ModelSizes sizes = model_sizes(runtime->model);
     EngineOptions options = {
@@ -290,11 +273,7 @@ static bool start_engine(Start *start, Error *error)
         .log = start->options->log,
     };
     read_end_tokens(runtime, &options.rules);
-    if (!runtime->device->methods->prepare(runtime->device, error)) {
-        return false;
-    }
-    runtime->engine = engine_open(&options, error);
-    return runtime->engine != NULL;
+    return options;
 }
 
 static bool choose_sampling(Start *start, Error *error)
@@ -306,56 +285,28 @@ static bool choose_sampling(Start *start, Error *error)
                                error);
 }
 
-/* All that takes memory before the pool does. */
-static bool open_model(Start *start, Error *error)
+bool start_load(Start *start, Error *error)
 {
     Runtime *runtime = start->runtime;
     runtime->model = model_open_with(runtime->folder, start->options->hf_overrides, error);
     return runtime->model && choose_sampling(start, error) &&
            settings_model_len(start->options, model_info(runtime->model), &runtime->max_model_len,
                               error) &&
-           load_weights_and_text(start, error) && plan_steps(start, error) &&
-           make_slots(start, error);
+           load_weights_and_text(start, error);
 }
 
-static bool open_folder(Start *start, Error *error)
+bool start_divide_memory(Start *start, Error *error)
 {
-    double began = clock_seconds();
-    if (!open_model(start, error) || !make_pool(start, error) || !make_tiers(start, error) ||
-        !start_engine(start, error)) {
-        return false;
-    }
-    log_line(&start->options->log, LOG_INFO, "engine ready in %.1f s", clock_seconds() - began);
-    return true;
-}
-
-Runtime *runtime_open(const RuntimeOptions *options, Error *error)
-{
-    Start start = {.options = options};
-    if (!settings_read(options, &start.settings, error)) {
-        return NULL;
-    }
-    HubRequest request = {
-        .model = options->model,
-        .revision = options->revision,
-        .skip_weights = start.settings.load.dummy,
-        .log = &options->log,
-    };
-    Runtime *runtime = memory_new(1, sizeof *runtime);
-    start.runtime = runtime;
-    runtime->folder = hub_resolve(&request, error);
-    if (!runtime->folder || !open_folder(&start, error)) {
-        runtime_close(runtime);
-        return NULL;
-    }
-    return runtime;
+    return plan_steps(start, error) && make_slots(start, error) && make_pool(start, error);
 }
 
 bool runtime_rehearse(const RuntimeOptions *options, Runtime *runtime, Error *misfit, Error *error)
 {
     assert(runtime->folder && runtime->device->hollow);
-    Start start = {.options = options, .runtime = runtime};
-    if (!settings_read(options, &start.settings, error) || !open_model(&start, error)) {
+    atomic_bool abandoned = false;
+    Start start = {.options = options, .runtime = runtime, .abandoned = &abandoned};
+    if (!settings_read(options, &start.settings, error) || !start_load(&start, error) ||
+        !plan_steps(&start, error) || !make_slots(&start, error)) {
         return false;
     }
     if (!make_pool(&start, misfit)) {
@@ -364,14 +315,8 @@ bool runtime_rehearse(const RuntimeOptions *options, Runtime *runtime, Error *mi
     return true;
 }
 
-void runtime_close(Runtime *runtime)
+void runtime_close_model(Runtime *runtime)
 {
-    if (!runtime) {
-        return;
-    }
-    if (engine_close(runtime->engine)) {
-        disk_close(runtime->disk);
-    }
     if (runtime->pool) {
         runtime->device->methods->release(runtime->device, runtime->pool);
     }
@@ -380,13 +325,4 @@ void runtime_close(Runtime *runtime)
     }
     model_close(runtime->model);
     device_close(runtime->device);
-    answer_memory_free(runtime->answers);
-    if (runtime->chat_template) {
-        chat_template_free(runtime->chat_template);
-    }
-    if (runtime->tokenizer) {
-        tokenizer_free(runtime->tokenizer);
-    }
-    free(runtime->folder);
-    free(runtime);
 }

@@ -32,6 +32,7 @@ typedef struct {
     const char *generation_config;    /* auto, vllm or a folder */
     const char *generation_overrides; /* a JSON object */
     ChatSettings chat;
+    int data_parallel_size; /* replicas of the engine */
     int threads;
     int max_model_len; /* the default is the model's, or what the pool holds if that is less */
     int max_num_seqs;
@@ -53,8 +54,11 @@ typedef struct {
     EngineObserver observer;
 } RuntimeOptions;
 
-/* Read-only for its users, and safe to share between threads. */
-typedef struct {
+typedef struct ReplicaLog ReplicaLog;
+
+/* Read-only for its users, and safe to share between threads. The model, the device and what is
+ * sized by its memory are the first replica's. */
+typedef struct Runtime {
     Engine *engine;
     Tokenizer *tokenizer;        /* NULL if the folder has none: token ids only */
     ChatTemplate *chat_template; /* NULL if the tokenizer is */
@@ -71,7 +75,15 @@ typedef struct {
     Disk *disk; /* NULL without a cache_dir */
     void *pool;
     void *slots; /* NULL for a model with attention alone */
+    int replica_count;
+    struct Runtime *others; /* the replicas after the first: they have only what is their own */
+    ReplicaLog *logs;
 } Runtime;
+
+static inline const Runtime *runtime_replica(const Runtime *runtime, int index)
+{
+    return index == 0 ? runtime : &runtime->others[index - 1];
+}
 
 Runtime *runtime_open(const RuntimeOptions *options, Error *error);
 

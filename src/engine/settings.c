@@ -135,6 +135,8 @@ static bool check_numbers(const RuntimeOptions *options, Error *error)
         double high;
     } ranges[] = {
         {"max_model_len", "--max-model-len", options->max_model_len, 1, RUNTIME_MAX_MODEL_LEN},
+        {"data_parallel_size", "--data-parallel-size", options->data_parallel_size, 1,
+         ENGINE_MAX_REPLICAS},
         {"max_num_seqs", "--max-num-seqs", options->max_num_seqs, 1, RUNTIME_MAX_SEQUENCES},
         {"max_num_batched_tokens", "--max-num-batched-tokens", options->max_num_batched_tokens,
          SCHEDULER_MIN_BATCHED_TOKENS, RUNTIME_MAX_BATCHED_TOKENS},

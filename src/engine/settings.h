@@ -53,6 +53,13 @@ bool settings_check_tiers(const RuntimeOptions *options, Error *error);
 bool settings_ram_pages(const RuntimeOptions *options, const PoolFacts *facts, int *pages,
                         Error *error);
 
+/* ---- replica_settings.c ---- */
+
+int settings_replicas(const RuntimeOptions *options);
+
+/* Narrows the settings to one replica's: its card, or its part of the threads and the RAM. */
+void settings_take_replica(Settings *settings, int index, int count);
+
 static inline double gibibytes(size_t bytes)
 {
     return (double)bytes / (1024.0 * 1024.0 * 1024.0);

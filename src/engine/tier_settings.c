@@ -1,11 +1,12 @@
 /* What the options come to for RAM and the disk (see settings.h). */
-#include "cache/storage.h"
+#include "cache/backing.h"
 #include "engine/settings.h"
 
 enum {
     MAX_RAM_PAGES = 1024 * 1024, /* each costs about 200 bytes of bookkeeping */
-    /* Beside a CPU the pool is RAM already, and the tier is only the way to the disk. */
-    CPU_LONGEST_CHECKPOINTS = 4,
+    /* Beside a CPU the pool is RAM already, and the tier is only the way to the disk, or to
+     * another replica. */
+    CPU_LONGEST_CHECKPOINTS = 4, /* for each replica */
 };
 
 /* Of the RAM that is available. */
@@ -40,7 +41,9 @@ static size_t default_ram_bytes(const RuntimeOptions *options, const PoolFacts *
     if (facts->device == DEVICE_CUDA) {
         return MIN((size_t)(available * GPU_RAM_SHARE), GPU_MOST_RAM_BYTES);
     }
-    size_t wanted = options->cache_dir ? CPU_LONGEST_CHECKPOINTS * longest_bytes : 0;
+    int replicas = settings_replicas(options);
+    bool is_needed = options->cache_dir || replicas > 1;
+    size_t wanted = is_needed ? longest_bytes * CPU_LONGEST_CHECKPOINTS * replicas : 0;
     return MIN(wanted, (size_t)(available * CPU_RAM_SHARE));
 }
 
@@ -57,7 +60,7 @@ bool settings_ram_pages(const RuntimeOptions *options, const PoolFacts *facts, i
                            "--cache-ram asks for %.2f GiB, but there are only %.2f GiB of RAM",
                            gibibytes(given), gibibytes(facts->host.total));
     }
-    size_t block = storage_block_bytes(facts->page_bytes);
+    size_t block = backing_block_bytes(facts->page_bytes);
     size_t parts = DIVIDE_UP(facts->slot_bytes, facts->page_bytes);
     size_t longest = DIVIDE_UP(facts->max_model_len, PAGE_TOKENS) + parts;
     size_t bytes = given ? given : default_ram_bytes(options, facts, longest * block);

@@ -65,7 +65,7 @@ static void take_event(void *context, const Event *event)
     /* A stop string ends a choice by cancelling it. */
     FinishReason finish =
         lane->choice->finish != FINISH_NONE ? lane->choice->finish : event->finish;
-    metrics_note_event(&call->calls->metrics, &lane->times, event, finish);
+    metrics_note_event(&call->calls->metrics.replicas[lane->replica], &lane->times, event, finish);
     call->moved_at = MAX(call->moved_at, event->at);
     if (event->kind == EVENT_END) {
         lane->id = 0;
@@ -115,6 +115,8 @@ static void submit(Call *call)
             send_error(call, status_of(&error), &error);
             return;
         }
+        lane->is_placed = true;
+        lane->replica = engine_replica_of(call->calls->engine, lane->id);
         call->running++;
     }
     if (generation->job.stream) {

@@ -10,6 +10,8 @@ typedef struct {
     Call *call;
     Choice *choice;
     RequestId id; /* 0 once it has been cancelled or has ended */
+    bool is_placed;
+    int replica; /* that got it */
     ChoiceTimes times;
 } Lane;
 

@@ -1,4 +1,6 @@
 /* What the log says of calls. It holds nothing that a client wrote, not even an unknown path. */
+#include <stdio.h>
+
 #include "base/clock.h"
 #include "server/call_internal.h"
 
@@ -28,6 +30,15 @@ static ChoiceTimes latest_times(const Call *call)
         all.tokens += times->tokens;
     }
     return all;
+}
+
+/* Where there are several, the one that got the first choice. */
+static void name_replica(const Call *call, Buffer *line)
+{
+    if (call->lane_count > 0 && call->lanes->is_placed &&
+        engine_replica_count(call->calls->engine) > 1) {
+        buffer_printf(line, "; engine %d", call->lanes->replica);
+    }
 }
 
 static void describe_generation(const Call *call, Buffer *line)
@@ -61,7 +72,8 @@ static void count_call(const Call *call)
         most = MAX(most, call->lanes[i].times.tokens);
     }
     if (call->lane_count > 0 && call->prepared.generation->unfinished == 0) {
-        metrics_observe(metrics, MEASURE_MOST_GENERATED_TOKENS, (double)most);
+        metrics_observe(&metrics->replicas[call->lanes->replica], MEASURE_MOST_GENERATED_TOKENS,
+                        (double)most);
     }
 }
 
@@ -90,6 +102,7 @@ void call_report(const Call *call)
     if (call->prepared.generation) {
         describe_generation(call, &line);
     }
+    name_replica(call, &line);
     log_line(&call->calls->log, LOG_INFO, "%s; id %s", line.data, call->id);
     buffer_free(&line);
 }
@@ -136,11 +149,26 @@ static bool is_due(double since, double reported_at, double now)
 static void report_engine(Calls *calls, double now)
 {
     EngineActivity activity = engine_activity(calls->engine);
-    if (activity.what && is_due(activity.since, calls->engine_reported_at, now)) {
-        calls->engine_reported_at = now;
-        log_line(&calls->log, LOG_WARNING, "the engine's loop has been held for %.0f s, %s",
-                 now - activity.since, activity.what);
+    if (!activity.what || !is_due(activity.since, calls->engine_reported_at, now)) {
+        return;
     }
+    calls->engine_reported_at = now;
+    char name[32] = "the engine";
+    if (engine_replica_count(calls->engine) > 1) {
+        snprintf(name, sizeof name, "engine %d", activity.replica);
+    }
+    log_line(&calls->log, LOG_WARNING, "%s's loop has been held for %.0f s, %s", name,
+             now - activity.since, activity.what);
+}
+
+static void report_held(const Call *call, double now)
+{
+    Buffer line = {0};
+    buffer_printf(&line, "%s has been held for %.0f s %s", path_of(call->route),
+                  now - call->moved_at, whereabouts(call));
+    name_replica(call, &line);
+    log_line(&call->calls->log, LOG_WARNING, "%s; id %s", line.data, call->id);
+    buffer_free(&line);
 }
 
 void calls_report_held(Calls *calls)
@@ -158,8 +186,7 @@ void calls_report_held(Calls *calls)
         }
         call->reported_at = now;
         if (++held <= MOST_HELD_LINES) {
-            log_line(&calls->log, LOG_WARNING, "%s has been held for %.0f s %s; id %s",
-                     path_of(call->route), now - call->moved_at, whereabouts(call), call->id);
+            report_held(call, now);
         }
     }
     if (held > MOST_HELD_LINES) {

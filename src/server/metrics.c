@@ -40,12 +40,12 @@ static const struct {
                                        "Tokens in the longest of a request's choices."},
 };
 
-void metrics_observe(Metrics *metrics, Measure measure, double value)
+void metrics_observe(ReplicaMetrics *metrics, Measure measure, double value)
 {
     histogram_observe(&metrics->histograms[measure], MEASURES[measure].bounds, MAX(value, 0));
 }
 
-void metrics_expose_histograms(const Metrics *metrics, Exposition *out)
+void metrics_expose_histograms(const ReplicaMetrics *metrics, Exposition *out)
 {
     for (int i = 0; i < MEASURE_COUNT; i++) {
         expose_histogram(out, MEASURES[i].name, MEASURES[i].help, &metrics->histograms[i],
@@ -53,14 +53,14 @@ void metrics_expose_histograms(const Metrics *metrics, Exposition *out)
     }
 }
 
-static void count_prompt(Metrics *metrics, const ChoiceTimes *choice, const Event *event)
+static void count_prompt(ReplicaMetrics *metrics, const ChoiceTimes *choice, const Event *event)
 {
     metrics->prompt_tokens[SOURCE_COMPUTED] += choice->prompt_tokens - choice->cached_tokens;
     metrics->prompt_tokens[event->restored_at > 0 ? SOURCE_TIERS : SOURCE_POOL] +=
         choice->cached_tokens;
 }
 
-static void note_token(Metrics *metrics, ChoiceTimes *choice, const Event *event)
+static void note_token(ReplicaMetrics *metrics, ChoiceTimes *choice, const Event *event)
 {
     if (choice->tokens == 0) {
         choice->first_token = event->at;
@@ -74,7 +74,7 @@ static void note_token(Metrics *metrics, ChoiceTimes *choice, const Event *event
     metrics->generated_tokens++;
 }
 
-static void note_success(Metrics *metrics, ChoiceTimes *choice, const Event *event)
+static void note_success(ReplicaMetrics *metrics, ChoiceTimes *choice, const Event *event)
 {
     if (choice->tokens == 0) { /* it only scored its prompt */
         choice->first_token = choice->last_token = event->at;
@@ -94,7 +94,7 @@ static void note_success(Metrics *metrics, ChoiceTimes *choice, const Event *eve
     }
 }
 
-void metrics_note_event(Metrics *metrics, ChoiceTimes *choice, const Event *event,
+void metrics_note_event(ReplicaMetrics *metrics, ChoiceTimes *choice, const Event *event,
                         FinishReason finish)
 {
     choice->started = event->started_at;

@@ -31,12 +31,17 @@ enum {
     STATUS_CLASSES = 6, /* by a status's first digit; 0 is a client that went first */
 };
 
-typedef struct Metrics {
-    const Runtime *runtime;
+/* Of the requests that one replica got. */
+typedef struct {
     Histogram histograms[MEASURE_COUNT];
     uint64_t prompt_tokens[SOURCE_COUNT];
     uint64_t generated_tokens;
     uint64_t finishes[FINISH_ERROR + 1];
+} ReplicaMetrics;
+
+typedef struct Metrics {
+    const Runtime *runtime;
+    ReplicaMetrics *replicas;
     uint64_t replies[STATUS_CLASSES];
     size_t open_calls;
 } Metrics;
@@ -55,12 +60,12 @@ typedef struct {
 } ChoiceTimes;
 
 /* Notes the event in both. For an EVENT_END, `finish` is what the client is told. */
-void metrics_note_event(Metrics *metrics, ChoiceTimes *choice, const Event *event,
+void metrics_note_event(ReplicaMetrics *metrics, ChoiceTimes *choice, const Event *event,
                         FinishReason finish);
 
-void metrics_observe(Metrics *metrics, Measure measure, double value);
+void metrics_observe(ReplicaMetrics *metrics, Measure measure, double value);
 
 /* For metrics_page.c. */
-void metrics_expose_histograms(const Metrics *metrics, Exposition *out);
+void metrics_expose_histograms(const ReplicaMetrics *metrics, Exposition *out);
 
 bool answer_metrics(const Service *service, const Json *body, Buffer *text, Error *error);

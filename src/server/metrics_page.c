@@ -15,10 +15,9 @@ static void counter(Exposition *out, const char *name, const char *help, uint64_
     expose_sample(out, NULL, NULL, (double)value);
 }
 
-static void write_queue(Exposition *out, const Metrics *metrics, const EngineStatistics *engine)
+static void write_queue(Exposition *out, const ReplicaMetrics *metrics,
+                        const EngineStatistics *engine, const int *states)
 {
-    int states[REQUEST_STATE_COUNT];
-    engine_count_states(metrics->runtime->engine, 0, states);
     int deferred = MIN(states[STATE_AWAITS_PREFIX] + states[STATE_AWAITS_DISK], engine->waiting);
     gauge(out, "vllm:num_requests_running", "Requests that have a slot.", engine->running);
     gauge(out, "vllm:num_requests_waiting", "Requests in the queue.", engine->waiting);
@@ -36,7 +35,7 @@ static void write_queue(Exposition *out, const Metrics *metrics, const EngineSta
     expose_sample(out, "finished_reason", "error", (double)metrics->finishes[FINISH_ERROR]);
 }
 
-static void write_tokens(Exposition *out, const Metrics *metrics)
+static void write_tokens(Exposition *out, const ReplicaMetrics *metrics)
 {
     const uint64_t *prompt = metrics->prompt_tokens;
     uint64_t not_in_pool = prompt[SOURCE_COMPUTED] + prompt[SOURCE_TIERS];
@@ -78,9 +77,10 @@ static void add_number(Buffer *labels, const char *name, size_t number)
     labels_add(labels, name, text);
 }
 
-static void write_pool(Exposition *out, const Runtime *runtime, const EngineStatistics *engine)
+static void write_pool(Exposition *out, const Runtime *runtime, int index,
+                       const EngineStatistics *engine)
 {
-    size_t pages = (size_t)runtime->page_count;
+    size_t pages = (size_t)runtime_replica(runtime, index)->page_count;
     gauge(out, "vllm:kv_cache_usage_perc", "The share of the pool that requests hold, from 0 to 1.",
           engine->used_pages / (double)pages);
     Buffer labels = {0};
@@ -89,31 +89,37 @@ static void write_pool(Exposition *out, const Runtime *runtime, const EngineStat
     add_number(&labels, "num_gpu_blocks", pages);
     add_number(&labels, "kv_cache_size_tokens", pages * PAGE_TOKENS);
     labels_add(&labels, "enable_prefix_caching", runtime->caches_prefixes ? "True" : "False");
-    gauge(&(Exposition){out->text, .labels = labels.data}, "vllm:cache_config_info",
-          "The pool's size.", 1);
+    const char *usual = out->labels;
+    out->labels = labels.data;
+    gauge(out, "vllm:cache_config_info", "The pool's size.", 1);
+    out->labels = usual;
     buffer_free(&labels);
 }
 
-static void write_tiers(Exposition *out, const Runtime *runtime, const EngineStatistics *engine)
+/* What the replicas share counts as the first one's, so that sums over them are right. */
+static void write_tiers(Exposition *out, const Runtime *runtime, int index,
+                        const EngineStatistics *engine)
 {
     size_t page = model_sizes(runtime->model).page;
-    size_t block = storage_block_bytes(page);
+    size_t block = backing_block_bytes(page);
     DiskUsage disk = runtime->disk ? disk_usage(runtime->disk) : (DiskUsage){0};
     const struct {
         const char *name;
         size_t used;
         size_t size;
     } tiers[] = {
-        {"pool", (engine->used_pages + engine->idle_pages) * page, runtime->page_count * page},
+        {"pool", (engine->used_pages + engine->idle_pages) * page,
+         runtime_replica(runtime, index)->page_count * page},
         {"ram", engine->ram_pages * block, runtime->ram_page_count * block},
         {"disk", disk.bytes, disk.max_bytes},
     };
+    size_t count = index == 0 ? COUNT_OF(tiers) : 1;
     expose_metric(out, "nybble_cache_used_bytes", "gauge", "What requests and checkpoints fill.");
-    for (size_t i = 0; i < COUNT_OF(tiers) && tiers[i].size > 0; i++) {
+    for (size_t i = 0; i < count && tiers[i].size > 0; i++) {
         expose_sample(out, "tier", tiers[i].name, (double)tiers[i].used);
     }
     expose_metric(out, "nybble_cache_size_bytes", "gauge", "The most that they may fill.");
-    for (size_t i = 0; i < COUNT_OF(tiers) && tiers[i].size > 0; i++) {
+    for (size_t i = 0; i < count && tiers[i].size > 0; i++) {
         expose_sample(out, "tier", tiers[i].name, (double)tiers[i].size);
     }
     const TierStatistics *counts = &engine->tiers;
@@ -141,26 +147,40 @@ static void write_http(Exposition *out, const Metrics *metrics)
     }
 }
 
+static void write_replica(Exposition *out, const Service *service, int index)
+{
+    const Runtime *runtime = service->metrics->runtime;
+    const ReplicaMetrics *metrics = &service->metrics->replicas[index];
+    EngineStatistics engine = engine_replica_statistics(runtime->engine, index);
+    int states[REQUEST_STATE_COUNT];
+    engine_count_states(runtime->engine, index, states);
+    Buffer labels = {0};
+    add_number(&labels, "engine", (size_t)index);
+    labels_add(&labels, "model_name", service->names[0]);
+    out->labels = labels.data;
+    write_queue(out, metrics, &engine, states);
+    write_tokens(out, metrics);
+    write_steps(out, &engine);
+    write_pool(out, runtime, index, &engine);
+    metrics_expose_histograms(metrics, out);
+    write_tiers(out, runtime, index, &engine);
+    if (index == 0) {
+        write_http(out, service->metrics);
+    }
+    out->labels = "";
+    buffer_free(&labels);
+}
+
 bool answer_metrics(const Service *service, const Json *body, Buffer *text, Error *error)
 {
     (void)body;
     (void)error;
-    const Metrics *metrics = service->metrics;
-    EngineStatistics engine = engine_statistics(metrics->runtime->engine);
-    Buffer labels = {0};
-    labels_add(&labels, "engine", "0");
-    labels_add(&labels, "model_name", service->names[0]);
-    Exposition out = {text, .labels = labels.data};
-    write_queue(&out, metrics, &engine);
-    write_tokens(&out, metrics);
-    write_steps(&out, &engine);
-    write_pool(&out, metrics->runtime, &engine);
-    metrics_expose_histograms(metrics, &out);
-    write_tiers(&out, metrics->runtime, &engine);
-    write_http(&out, metrics);
-    out.labels = "";
+    Exposition out = {.labels = ""};
+    for (int i = 0; i < service->metrics->runtime->replica_count; i++) {
+        write_replica(&out, service, i);
+    }
     gauge(&out, "process_start_time_seconds", "When the server became ready, as Unix time.",
           (double)service->started);
-    buffer_free(&labels);
+    exposition_finish(&out, text);
     return true;
 }

@@ -1,8 +1,11 @@
 #include "server/prometheus.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
+
+#include "base/memory.h"
 
 void histogram_observe(Histogram *histogram, const Bounds bounds, double value)
 {
@@ -38,23 +41,33 @@ void labels_add(Buffer *labels, const char *name, const char *value)
 
 void expose_metric(Exposition *out, const char *name, const char *type, const char *help)
 {
-    out->name = name;
-    buffer_printf(out->text, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+    for (size_t i = 0; i < out->family_count; i++) {
+        if (strcmp(out->families[i].name, name) == 0) {
+            out->current = &out->families[i];
+            return;
+        }
+    }
+    out->families = memory_grow(out->families, &out->family_capacity, out->family_count + 1,
+                                sizeof *out->families);
+    out->current = &out->families[out->family_count++];
+    *out->current = (Family){.name = name};
+    buffer_printf(&out->current->text, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
 }
 
 static void write_sample(const Exposition *out, const char *suffix, const char *label,
                          const char *label_value, double value)
 {
+    Buffer *text = &out->current->text;
     Buffer labels = {0};
     buffer_append_text(&labels, out->labels);
     if (label) {
         labels_add(&labels, label, label_value);
     }
-    buffer_printf(out->text, "%s%s", out->name, suffix);
+    buffer_printf(text, "%s%s", out->current->name, suffix);
     if (labels.size > 0) {
-        buffer_printf(out->text, "{%s}", labels.data);
+        buffer_printf(text, "{%s}", labels.data);
     }
-    buffer_printf(out->text, " %.15g\n", value);
+    buffer_printf(text, " %.15g\n", value);
     buffer_free(&labels);
 }
 
@@ -81,4 +94,15 @@ void expose_histogram(Exposition *out, const char *name, const char *help,
     write_sample(out, "_bucket", "le", "+Inf", (double)count);
     write_sample(out, "_sum", NULL, NULL, histogram->sum);
     write_sample(out, "_count", NULL, NULL, (double)count);
+}
+
+void exposition_finish(Exposition *out, Buffer *text)
+{
+    for (size_t i = 0; i < out->family_count; i++) {
+        Buffer *samples = &out->families[i].text;
+        buffer_append(text, samples->data, samples->size);
+        buffer_free(samples);
+    }
+    free(out->families);
+    *out = (Exposition){0};
 }

@@ -23,13 +23,22 @@ void histogram_observe(Histogram *histogram, const Bounds bounds, double value);
 /* Appends `name="value"` to a list of labels. The value may hold any bytes. */
 void labels_add(Buffer *labels, const char *name, const char *value);
 
+/* A metric's samples, which must lie together. */
 typedef struct {
-    Buffer *text;
-    const char *labels; /* of every sample; may be empty */
-    const char *name;   /* of the metric that is being written */
+    const char *name;
+    Buffer text;
+} Family;
+
+/* A zeroed one is empty. */
+typedef struct {
+    const char *labels; /* of the samples that follow; may be empty */
+    Family *families;
+    size_t family_count;
+    size_t family_capacity;
+    Family *current;
 } Exposition;
 
-/* `type` is "counter", "gauge" or "untyped". Its samples follow. */
+/* `type` is "counter", "gauge" or "untyped". Its samples follow. It may come again, for more. */
 void expose_metric(Exposition *out, const char *name, const char *type, const char *help);
 
 /* With one more label, unless that is NULL. */
@@ -37,3 +46,6 @@ void expose_sample(Exposition *out, const char *label, const char *label_value, 
 
 void expose_histogram(Exposition *out, const char *name, const char *help,
                       const Histogram *histogram, const Bounds bounds);
+
+/* Appends all that was exposed, and frees it. */
+void exposition_finish(Exposition *out, Buffer *text);

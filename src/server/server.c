@@ -322,6 +322,7 @@ bool server_run(Server *server, const Runtime *runtime, Error *error)
     Calls *calls = &server->calls;
     calls->engine = runtime->engine;
     calls->metrics.runtime = runtime;
+    calls->metrics.replicas = memory_new(runtime->replica_count, sizeof(ReplicaMetrics));
     calls->service = (Service){
         .metrics = &calls->metrics,
         .rules = engine_rules(runtime->engine),
@@ -363,6 +364,7 @@ void server_close(Server *server)
     assert(!server->calls.workers);
     http_close(server->http);
     calls_free_all(&server->calls);
+    free(server->calls.metrics.replicas);
     shelf_free(server->calls.service.grammars);
     store_free(server->calls.service.responses);
     inbox_close(server->calls.inbox);

@@ -29,9 +29,10 @@ export class Scrape {
     return this.#samples.filter((sample) => sample.name === name && matches(sample));
   }
 
-  // NaN if there is no such sample.
+  // The sum over the engines, or NaN if there is no such sample.
   value(name, labels) {
-    return this.select(name, labels)[0]?.value ?? NaN;
+    const samples = this.select(name, labels);
+    return samples.length > 0 ? samples.reduce((sum, { value }) => sum + value, 0) : NaN;
   }
 
   // False if the server has started again in between. Its start is given in whole seconds.
@@ -65,7 +66,8 @@ export class Interval {
   quantile(histogram, share) {
     const rank = share * this.#increase(`${histogram}_count`);
     let below = { bound: 0, count: 0 };
-    for (const { labels: { le } } of this.last.select(`${histogram}_bucket`)) {
+    const buckets = this.last.select(`${histogram}_bucket`);
+    for (const le of new Set(buckets.map(({ labels }) => labels.le))) {
       const bound = le === "+Inf" ? below.bound : Number(le);
       const count = this.#increase(`${histogram}_bucket`, { le });
       if (count >= rank) {

@@ -42,6 +42,9 @@ static inline Json *start_report(const Target *target)
     put_text(object, "model", target->model);
     if (target->runtime) {
         put_text(object, "device", target->runtime->device->name);
+        if (target->runtime->replica_count > 1) {
+            put_count(object, "engines", target->runtime->replica_count);
+        }
         put_flag(object, "dummy_weights", target->dummy);
     } else {
         put_text(object, "url", target->url);

@@ -7,13 +7,19 @@
 #include "base/memory.h"
 #include "tools/bench/target.h"
 
-/* What the engine's thread has seen of a batch. */
+/* One replica's part of a batch. */
+typedef struct {
+    int streams;
+    int full_steps; /* in which they all decoded, and nothing else ran */
+    double started_at;
+} BatchPart;
+
+/* What the engine's threads have seen of a batch. */
 typedef struct {
     Batch batch;
-    int answered;   /* streams that have their first token, or never will */
-    int full_steps; /* in which all the streams decoded, and nothing else ran */
-    double started_at;
-    BenchRun run;
+    int answered; /* streams that have their first token, or never will */
+    BatchPart parts[ENGINE_MAX_REPLICAS];
+    BenchRun run; /* it takes as long as its slowest part */
 } Watch;
 
 typedef struct {
@@ -33,12 +39,13 @@ static void on_step(void *context, const StepReport *step)
     double now = clock_seconds();
     pthread_mutex_lock(&local->target.lock);
     Watch *watch = &local->watch;
-    if (step->generated_rows == watch->batch.streams && step->prompt_rows == 0) {
-        watch->full_steps++;
-        if (watch->full_steps <= UNTIMED_STEPS) {
-            watch->started_at = now;
-        } else if (watch->full_steps <= UNTIMED_STEPS + watch->batch.timed_steps) {
-            watch->run.seconds = now - watch->started_at;
+    BatchPart *part = &watch->parts[step->replica];
+    if (part->streams > 0 && step->generated_rows == part->streams && step->prompt_rows == 0) {
+        part->full_steps++;
+        if (part->full_steps <= UNTIMED_STEPS) {
+            part->started_at = now;
+        } else if (part->full_steps <= UNTIMED_STEPS + watch->batch.timed_steps) {
+            watch->run.seconds = MAX(watch->run.seconds, now - part->started_at);
             watch->run.context_tokens += step->context_tokens;
             watch->run.routed_experts += step->routed_experts;
         }
@@ -139,9 +146,8 @@ static bool await(Target *target, Condition *holds, void *context, Error *error)
 
 /* ---- Batches ---- */
 
-static bool check_batch(const Target *target, Batch batch, Error *error)
+static bool check_part(const Target *target, const Runtime *runtime, Batch batch, Error *error)
 {
-    const Runtime *runtime = target->runtime;
     int64_t length = (int64_t)batch.prompt_tokens + batch_answer_tokens(batch);
     int64_t cached = batch.streams * ROUND_UP(length, PAGE_TOKENS);
     int64_t pool = (int64_t)runtime->page_count * PAGE_TOKENS;
@@ -166,6 +172,18 @@ static bool check_batch(const Target *target, Batch batch, Error *error)
                                           "needs a cache of %" PRId64 " tokens, not %" PRId64
                                           ": see --kv-cache-memory-bytes",
                                           cached, pool);
+}
+
+/* The replicas get equal parts, as streams have no prefix in common. */
+static bool check_batch(const Target *target, Batch batch, Error *error)
+{
+    int replicas = target->runtime->replica_count;
+    batch.streams = DIVIDE_UP(batch.streams, replicas);
+    bool ok = true;
+    for (int i = 0; ok && i < replicas; i++) {
+        ok = check_part(target, runtime_replica(target->runtime, i), batch, error);
+    }
+    return ok;
 }
 
 static bool count_answer(Stream *stream, const Progress *before)
@@ -194,6 +212,9 @@ static bool run_streams(Local *local, Stream *streams, Error *error)
         extend(target, &streams[i], batch.prompt_tokens);
         ok = submit(target, &streams[i], batch_answer_tokens(batch), error);
         local->batch_streams++;
+        pthread_mutex_lock(&target->lock);
+        local->watch.parts[engine_replica_of(engine, streams[i].request)].streams++;
+        pthread_mutex_unlock(&target->lock);
     }
     ok = ok && await(target, all_answered, &local->watch, error);
     engine_hold_decoding(engine, false);
@@ -208,7 +229,10 @@ static bool run_batch(Target *target, Batch batch, BenchRun *run, Error *error)
     *watch = (Watch){.batch = batch}; /* the engine is idle */
     Stream *streams = memory_new(batch.streams, sizeof *streams);
     bool ok = run_streams(local, streams, error);
-    assert(!ok || watch->full_steps >= batch_answer_tokens(batch) - 1);
+    for (int i = 0; ok && i < target->runtime->replica_count; i++) {
+        const BatchPart *part = &watch->parts[i];
+        assert(part->streams == 0 || part->full_steps >= batch_answer_tokens(batch) - 1);
+    }
     *run = watch->run;
     run->prompt_tokens = batch.prompt_tokens;
     if (batch.timed_steps == 0) {
@@ -262,7 +286,9 @@ Target *local_open(const RuntimeOptions *options, bool for_batches, Error *error
     target->log = &local->options.log;
     target->model = string_copy(options->model);
     target->context = runtime->max_model_len;
-    target->max_streams = runtime->max_num_seqs;
+    for (int i = 0; i < runtime->replica_count; i++) {
+        target->max_streams += runtime_replica(runtime, i)->max_num_seqs;
+    }
     target->counts_as_it_goes = true;
     target->runtime = runtime;
     target->options = &local->options;

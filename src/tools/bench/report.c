@@ -32,7 +32,7 @@ typedef struct {
     double seconds;
     double tokens_per_second; /* of all streams together */
 
-    /* Of an engine alone. */
+    /* Of an engine alone: the average of its replicas that have streams. */
     double weight_bytes;
     double cache_bytes; /* the rows that attention reads, and recurrent state */
     double bandwidth_share;
@@ -44,7 +44,6 @@ static DecodeFigures decode_figures(const BenchReport *report, const BenchCase *
 {
     BenchRun run = median_run(report, result);
     double steps = report->plan.decode_tokens;
-    double routed = (double)run.routed_experts / steps;
     double context = (double)run.context_tokens / steps / result->size;
     DecodeFigures figures = {
         .seconds = run.seconds / steps,
@@ -53,15 +52,18 @@ static DecodeFigures decode_figures(const BenchReport *report, const BenchCase *
     if (!report->target->runtime) {
         return figures;
     }
+    int replicas = MIN(report->target->runtime->replica_count, result->size);
+    double streams = (double)result->size / replicas;
+    double routed = (double)run.routed_experts / steps / replicas;
     figures.weight_bytes =
         (double)report->sizes.always_read + routed * (double)report->sizes.expert;
-    figures.cache_bytes = result->size * model_state_read(&report->sizes, context);
+    figures.cache_bytes = streams * model_state_read(&report->sizes, context);
     figures.bandwidth_share =
         (figures.weight_bytes + figures.cache_bytes) / figures.seconds / report->bandwidth;
     if (report->routed_layers > 0) {
         double unchosen = 1.0 - (double)report->top_k / report->experts;
         figures.experts = routed / report->routed_layers;
-        figures.uniform_experts = report->experts * (1.0 - pow(unchosen, result->size));
+        figures.uniform_experts = report->experts * (1.0 - pow(unchosen, streams));
     }
     return figures;
 }
@@ -123,6 +125,10 @@ static void write_engine(const BenchReport *report, Buffer *text)
                   (double)report->sizes.weights / GIGA, target->dummy ? ", dummy" : "",
                   target->load_seconds);
     buffer_printf(text, "device     %s\n", target->runtime->device->name);
+    if (target->runtime->replica_count > 1) {
+        buffer_printf(text, "engines    %d; the device, bytes and bandwidth are those of one\n",
+                      target->runtime->replica_count);
+    }
     buffer_printf(text, "bandwidth  %.1f GB/s, reading\n", report->bandwidth / GIGA);
 }
 

@@ -165,6 +165,12 @@ bool inspect_run(const RuntimeOptions *options, size_t gpu_bytes, InspectReport 
     if (!settings_read(options, &settings, error)) {
         return false;
     }
+    int replicas = settings_replicas(options);
+    /* The last has the card that is most likely missing. */
+    settings_take_replica(&settings, replicas - 1, replicas);
+    if (replicas > 1) {
+        buffer_printf(&report->notes, "the plan is that of each of the %d engines\n", replicas);
+    }
     HubRequest request = {
         .model = options->model,
         .revision = options->revision,

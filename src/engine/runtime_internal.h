@@ -1,0 +1,37 @@
+/* The stages of one replica's start (runtime.c), which runtime_replicas.c takes them all through.
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "engine/settings.h"
+
+/* A runtime while it is being opened. */
+typedef struct {
+    const RuntimeOptions *options;
+    Settings settings;
+    Runtime *runtime;
+    DeviceMemory memory_before;
+    StepCounts limits;
+    CacheOptions cache;
+    SamplingDefaults sampling;
+    atomic_bool *abandoned; /* set by whatever fails first, to stop the weights that still load */
+
+    /* For the thread that loads the tokenizer and the template. */
+    bool text_failed;
+    Error text_error;
+} Start;
+
+/* The model and its text. It opens the device too, if the runtime has none. */
+bool start_load(Start *start, Error *error);
+
+/* Divides the memory that is left among the steps, the slots and the pool. */
+bool start_divide_memory(Start *start, Error *error);
+
+/* RAM and the disk, for all replicas. */
+bool start_make_tiers(Start *start, Error *error);
+
+EngineOptions start_engine_options(const Start *start);
+
+/* Closes a runtime's model and device. */
+void runtime_close_model(Runtime *runtime);
