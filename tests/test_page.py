@@ -318,22 +318,30 @@ def legend(page, title):
 
 def test_charts_show_what_the_metrics_say(page, proxy):
     def metrics(answers):
-        """Each answer has nine gaps of under 10 ms, and one of 10 to 30 ms."""
+        """Each answer has nine gaps of under 10 ms, and one of 10 to 30 ms, on two engines."""
         gaps = "vllm:inter_token_latency_seconds"
         return f"""
 process_start_time_seconds 1
 vllm:iteration_tokens_total_count {answers}
 vllm:num_requests_running{{model_name="after {answers}"}} 3
-vllm:num_requests_waiting 5
-nybble_cache_used_bytes{{tier="pool"}} 512
-nybble_cache_used_bytes{{tier="disk"}} 1024
-nybble_cache_size_bytes{{tier="pool"}} 2048
-nybble_cache_size_bytes{{tier="disk"}} {2**40}
-{gaps}_bucket{{le="0.01"}} {9 * answers}
-{gaps}_bucket{{le="0.03"}} {10 * answers}
-{gaps}_bucket{{le="+Inf"}} {10 * answers}
-{gaps}_sum {0.08 * answers}
-{gaps}_count {10 * answers}
+vllm:num_requests_waiting{{engine="0"}} 1
+vllm:num_requests_waiting{{engine="1"}} 4
+nybble_cache_used_bytes{{engine="0",tier="pool"}} 0
+nybble_cache_used_bytes{{engine="0",tier="disk"}} 1024
+nybble_cache_used_bytes{{engine="1",tier="pool"}} 512
+nybble_cache_size_bytes{{engine="0",tier="pool"}} 1024
+nybble_cache_size_bytes{{engine="0",tier="disk"}} {2**40}
+nybble_cache_size_bytes{{engine="1",tier="pool"}} 1024
+{gaps}_bucket{{engine="0",le="0.01"}} {5 * answers}
+{gaps}_bucket{{engine="0",le="0.03"}} {5 * answers}
+{gaps}_bucket{{engine="0",le="+Inf"}} {5 * answers}
+{gaps}_sum{{engine="0"}} {0.03 * answers}
+{gaps}_count{{engine="0"}} {5 * answers}
+{gaps}_bucket{{engine="1",le="0.01"}} {4 * answers}
+{gaps}_bucket{{engine="1",le="0.03"}} {5 * answers}
+{gaps}_bucket{{engine="1",le="+Inf"}} {5 * answers}
+{gaps}_sum{{engine="1"}} {0.05 * answers}
+{gaps}_count{{engine="1"}} {5 * answers}
 """
 
     for answers in 100, 107:

@@ -1,8 +1,10 @@
-/* The real server and engine on a device that breaks: `failing_server serve MODEL`, and any further
- * arguments are ignored. The device fails on the first step whose first row is FATAL_POSITION. */
+/* The real server and engine on a device that breaks: `failing_server serve MODEL`. Of any further
+ * arguments only `--data-parallel-size N`, at the end, counts. The last replica's device fails on
+ * the first step whose first row is FATAL_POSITION. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "server/server.h"
@@ -48,13 +50,17 @@ int main(int count, char **arguments)
         .log = log,
     };
     RuntimeOptions options = {.model = model, .device = "cpu", .threads = 1, .max_num_seqs = 1};
+    if (strcmp(arguments[count - 2], "--data-parallel-size") == 0) {
+        options.data_parallel_size = (int)strtol(arguments[count - 1], NULL, 10);
+    }
     Error error = {0};
     Server *server = server_open(&settings, &error);
     Runtime *runtime = server ? runtime_open(&options, &error) : NULL;
     if (runtime) {
-        Saboteur saboteur = {*runtime->device->methods, runtime->device->methods};
+        Device *device = runtime_replica(runtime, runtime->replica_count - 1)->device;
+        Saboteur saboteur = {*device->methods, device->methods};
         saboteur.methods.submit = submit_or_fail;
-        runtime->device->methods = &saboteur.methods;
+        device->methods = &saboteur.methods;
         if (server_run(server, runtime, &error)) {
             _exit(EXIT_SUCCESS);
         }

@@ -165,6 +165,19 @@ static void count_line(void *context, const char *line)
     *(size_t *)context += strlen(line) > 0;
 }
 
+static void check_replicas(const char *folder, nyb_model_options options, Completion alone)
+{
+    options.data_parallel_size = -1;
+    nyb_error error;
+    assert(!nyb_model_open(folder, &options, &error) && strstr(error.message, "data-parallel"));
+    options.data_parallel_size = 2;
+    options.log = NULL;
+    alone.model = nyb_model_open(folder, &options, NULL);
+    assert(alone.model);
+    check_threads(&alone);
+    nyb_model_close(alone.model);
+}
+
 int main(int count, char **arguments)
 {
     assert(count == 2 && strchr(nyb_version(), '.'));
@@ -197,6 +210,7 @@ int main(int count, char **arguments)
     check_chat(&alone);
     check_salts(&alone);
     check_cancel(model);
+    check_replicas(arguments[1], options, alone);
     nyb_model_close(model);
     return 0;
 }

@@ -205,7 +205,7 @@ static int ram_pages(RuntimeOptions options, DeviceKind device, size_t available
     return -1;
 }
 
-static void ram_is_on_beside_a_gpu_or_a_disk(void **state)
+static void ram_is_on_beside_a_gpu_a_disk_or_replicas(void **state)
 {
     (void)state;
     assert_int_equal(ram_pages((RuntimeOptions){0}, DEVICE_CUDA, 20 * GIB), 10 * 1024);
@@ -215,6 +215,8 @@ static void ram_is_on_beside_a_gpu_or_a_disk(void **state)
         ram_pages((RuntimeOptions){.cache_ram = RUNTIME_NO_CACHE_RAM}, DEVICE_CUDA, GIB), 0);
     assert_int_equal(ram_pages((RuntimeOptions){0}, DEVICE_CPU, 20 * GIB), 0);
     assert_int_equal(ram_pages((RuntimeOptions){.cache_dir = "d"}, DEVICE_CPU, 20 * GIB), 400);
+    assert_int_equal(ram_pages((RuntimeOptions){.data_parallel_size = 3}, DEVICE_CPU, 20 * GIB),
+                     1200);
     assert_int_equal(ram_pages((RuntimeOptions){.cache_ram = GIB}, DEVICE_CPU, 20 * GIB), 1024);
     assert_int_equal(ram_pages((RuntimeOptions){.cache_ram = 10 * MIB}, DEVICE_CPU, GIB), -1);
     assert_int_equal(ram_pages((RuntimeOptions){.cache_ram = 600 * GIB}, DEVICE_CPU, GIB), -1);
@@ -232,7 +234,7 @@ int main(void)
         cmocka_unit_test(large_slots_make_for_fewer_sequences),
         cmocka_unit_test(a_default_context_shrinks_with_a_notice),
         cmocka_unit_test(what_cannot_fit_names_the_way_out),
-        cmocka_unit_test(ram_is_on_beside_a_gpu_or_a_disk),
+        cmocka_unit_test(ram_is_on_beside_a_gpu_a_disk_or_replicas),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
