@@ -5,7 +5,15 @@ import re
 import numpy as np
 import pytest
 
-from support.oracle import Tolerance, load_oracle, oracle_logprobs, prompt_with_ends, score
+from support.oracle import (
+    Tolerance,
+    load_oracle,
+    oracle_logprobs,
+    prompt_with_ends,
+    rounding_tolerance,
+    score,
+    to_bf16,
+)
 from support.server import Server, StartError
 from support.tensors import Tensor
 from support.tiny import tiny_config, tiny_tensors, write_model
@@ -32,7 +40,7 @@ def scalar(value):
     return Tensor("F32", np.array(value, dtype=np.float32))
 
 
-def rounded_logprobs(model, tokens, key_scale, value_scale):
+def with_fp8_cache(model, key_scale, value_scale):
     import torch
     from transformers import DynamicCache
 
@@ -47,11 +55,16 @@ def rounded_logprobs(model, tokens, key_scale, value_scale):
     def with_cache(ids, use_cache):
         return model(ids, past_key_values=Cache())
 
-    return oracle_logprobs(with_cache, tokens)
+    with_cache.named_parameters, with_cache.config = model.named_parameters, model.config
+    return with_cache
+
+
+def rounded_logprobs(model, tokens, *scales):
+    return oracle_logprobs(with_fp8_cache(model, *scales), tokens)
 
 
 @pytest.mark.parametrize(
-    ("stored", "scales", "device"),
+    ("stored", "scales", "back_end"),
     [
         ({}, (1, 1), "cpu"),
         ({"k_proj.k_scale": 0.004, "v_proj.v_scale": 37}, (0.004, 37), "cpu"),
@@ -59,14 +72,30 @@ def rounded_logprobs(model, tokens, key_scale, value_scale):
         ({"kv_scale": 0.3}, (0.3, 0.3), "cpu"),
     ],
 )
-def test_it_agrees_with_a_rounded_oracle(serve, tmp_path, stored, scales, device):
+def test_it_agrees_with_a_rounded_oracle(serve, tmp_path, stored, scales, back_end):
     folder, oracle_folder = write_with_scales(tmp_path, stored)
-    scored = score(serve(folder, *FP8, "--device", device, "--dtype", "float32"), PROMPT, 40)
+    scored = score(serve(folder, *FP8, "--device", back_end, "--dtype", "float32"), PROMPT, 40)
     oracle = load_oracle(oracle_folder)
     ALMOST_TIGHT.check(scored, rounded_logprobs(oracle, scored.tokens, *scales))
     for wrong in ([1.1 * scales[0], scales[1]], [scales[0], 1.1 * scales[1]]):
         errors, _ = scored.errors(rounded_logprobs(oracle, scored.tokens, *wrong))
         assert not ALMOST_TIGHT.allows(errors)
+
+
+def test_the_usual_arithmetic_agrees_within_rounding(serve, tmp_path, device):
+    """Both scales are so small that many numbers saturate, which shows even through BF16."""
+    scales = (0.003, 0.002)
+    folder, oracle_folder = write_with_scales(
+        tmp_path, {"k_scale": scales[0], "v_scale": scales[1]}
+    )
+    scored = score(serve(folder, *FP8, "--device", device), PROMPT, 100)
+    oracle = load_oracle(oracle_folder)
+    exact = rounded_logprobs(oracle, scored.tokens, *scales)
+    tolerance = rounding_tolerance(with_fp8_cache(oracle, *scales), scored.tokens, exact, to_bf16)
+    tolerance.check(scored, exact)
+    for wrong in ([1, scales[1]], [scales[0], 1]):
+        for errors in scored.errors(rounded_logprobs(oracle, scored.tokens, *wrong)):
+            assert not tolerance.allows(errors)
 
 
 @pytest.mark.parametrize("scale", [0, -1, float("nan"), 1e30, [1, 1]])
@@ -76,18 +105,22 @@ def test_a_bad_scale_is_named(nybble, tmp_path, scale):
         Server(nybble, folder, *FP8, "--device", "cpu")
 
 
-def test_twice_the_tokens_fit(serve, tiny_model):
+def test_twice_the_tokens_fit(serve, tiny_model, device):
     def tokens(kind):
-        server = serve(tiny_model(), *FP8, "--device", "cpu", "--kv-cache-dtype", kind)
+        server = serve(tiny_model(), *FP8, "--device", device, "--kv-cache-dtype", kind)
         return int(re.search(r"cache: (\d+) tokens", server.log)[1])
 
     assert tokens("fp8") == pytest.approx(2 * tokens("auto"), rel=0.02)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen4_exp"])
-def test_a_restart_hits_with_the_same_bits_and_only_in_fp8(serve, tiny_model, tmp_path, family):
+def test_a_restart_hits_with_the_same_bits_and_only_in_fp8(
+    serve, tiny_model, tmp_path, family, device
+):
     def ask(*flags):
-        server = serve(tiny_model(family), *FP8, "--device", "cpu", "--cache-dir", tmp_path, *flags)
+        server = serve(
+            tiny_model(family), *FP8, "--device", device, "--cache-dir", tmp_path, *flags
+        )
         answer = server.complete(PROMPT, max_tokens=9, ignore_eos=True, temperature=0, logprobs=0)
         assert server.stop() == 0
         cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]

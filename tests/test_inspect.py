@@ -147,6 +147,8 @@ def test_a_gpu_plan_and_what_it_calls_estimates(inspect, run):
     assert "~ marks an estimate" in table
     halved = inspect(model, *GPU, "--hf-overrides", '{"num_key_value_heads": 2}')
     assert halved["plan"]["bytes_per_token"] == 48 * 2 * 2 * 128 * 2 + 4
+    in_fp8 = inspect(model, "-q", "nvfp4", *GPU, "--kv-cache-dtype", "fp8")["plan"]
+    assert in_fp8["cache_tokens"] == pytest.approx(2 * plan["cache_tokens"], rel=1e-3)
     assert "estimate" not in run(model, "-q", "nvfp4", "--device", "cpu").stdout
 
 

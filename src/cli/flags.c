@@ -160,7 +160,7 @@ const Flag FLAGS[] = {
      .value = {value_choice, .choices = "auto|bfloat16|float16|half|float32|float"}},
     {"--hf-overrides", "JSON", "Changes to config.json, such as YaRN for a longer context",
      WITH_MODEL, FIELD(runtime.hf_overrides), .value = {.read = value_object}},
-    {"--kv-cache-dtype", "TYPE", "fp8 halves the cache of keys and values, on the CPU",
+    {"--kv-cache-dtype", "TYPE", "fp8 halves the cache of keys and values",
      WITH_MODEL, FIELD(runtime.kv_cache_dtype),
      .value = {value_choice, .choices = "auto|bfloat16|float16|fp8|fp8_e4m3"}},
     {"--prefill-activations", "BITS", "Of prompt rows in FP4 experts; fewer are faster on a GPU",

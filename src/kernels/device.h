@@ -104,7 +104,6 @@ struct Device {
     const char *kernel_path;  /* which of the back end's kernels run; NULL if the name says it */
     Format activation_format; /* FORMAT_F32 or FORMAT_BF16 */
     Format cache_format;      /* FORMAT_F32 or a 16-bit format */
-    bool has_fp8_cache;       /* its attention takes CacheScales */
     int steps_in_flight;      /* the most; 1 where submit() itself does the work */
     bool writes_in_parallel;  /* several threads may call matrix_write() at once */
     uint32_t *masks;          /* [limits.masks][mask_words] in host memory, once planned */

@@ -26,9 +26,6 @@ bool load_dummy(const Load *load, Format plain, Error *error);
  * is malformed or matches nothing. Call it before loading. */
 bool load_check_quantization(const Load *load, Error *error);
 
-/* Whether the options ask for one, and the device has it. */
-bool load_wants_fp8_cache(const Load *load);
-
 /* Gives each attention layer its cache's format. Call it before either way of loading. */
 void load_choose_cache(const Load *load);
 

@@ -11,19 +11,9 @@ static const char *const VALUE_NAMES[] = {"v_proj.v_scale", "v_scale", "kv_scale
 /* Far from where a product with it could overflow. */
 #define MOST_SCALE 1e12F
 
-bool load_wants_fp8_cache(const Load *load)
-{
-    return load->options->fp8_cache && load->device->has_fp8_cache;
-}
-
 void load_choose_cache(const Load *load)
 {
-    if (!load_wants_fp8_cache(load)) {
-        if (load->options->fp8_cache) {
-            log_line(&load->options->log, LOG_WARNING,
-                     "ignoring --kv-cache-dtype fp8: a GPU's cache is BF16, so it holds half as "
-                     "many tokens");
-        }
+    if (!load->options->fp8_cache) {
         return;
     }
     buffer_append_text(load->sources, "fp8 cache\n");
@@ -57,7 +47,7 @@ static bool read_scale(const Reader *reader, const char *scope, const char *cons
 
 bool reader_find_cache_scales(const Reader *reader, Error *error)
 {
-    if (!load_wants_fp8_cache(reader->load)) {
+    if (!reader->load->options->fp8_cache) {
         return true;
     }
     int found = 0;

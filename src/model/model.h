@@ -63,7 +63,7 @@ typedef struct {
     bool narrows_dense; /* for measuring: in a dense model, the feed-forwards stand in for those */
 
     bool dummy;                 /* seeded random weights, from config.json alone */
-    bool fp8_cache;             /* for attention's keys and values, on a device that has one */
+    bool fp8_cache;             /* for attention's keys and values */
     bool embeddings_on_host;    /* look tokens up in the checkpoint's files; changes no result */
     int threads;                /* for quantizing; 0 is every core that the process may use */
     const atomic_bool *abandon; /* NULL, or set by another thread to make the load fail early */

@@ -136,7 +136,6 @@ Device *cpu_open(const DeviceOptions *options, Error *error)
         .kernel_path = cpu->routines->name,
         .activation_format = FORMAT_F32,
         .cache_format = options->float32 ? FORMAT_F32 : FORMAT_F16,
-        .has_fp8_cache = true,
         .steps_in_flight = 1,
     };
     snprintf(description.name, sizeof description.name, "CPU (%s%s, %d thread%s)",

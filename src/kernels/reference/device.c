@@ -143,7 +143,6 @@ Device *reference_open(Error *error)
         .name = "reference",
         .activation_format = FORMAT_F32,
         .cache_format = FORMAT_F32,
-        .has_fp8_cache = true,
         .writes_in_parallel = true,
     };
     HostDevice *host = memory_new(1, sizeof *host);

@@ -69,6 +69,8 @@ static const AttentionCase dense_cases[] = {
     {CHECK_HUGE, {3, 3, 256}, 0, 256, .contexts = &contexts_crowd},
     {CHECK_SMALL, {2, 1, 64}, FP8, 64, .contexts = &contexts_brief_turns},
     {CHECK_MEDIUM, {4, 2, 128}, FP8 | GATED, 128, .contexts = &contexts_edges},
+    {CHECK_HUGE, {3, 1, 128}, FP8, 128, .contexts = &contexts_longer},
+    {CHECK_HUGE, {12, 1, 256}, FP8 | GATED, 64, .contexts = &contexts_long_turns},
 };
 
 static const AttentionCase sparse_cases[] = {
@@ -85,6 +87,8 @@ static const AttentionCase sparse_cases[] = {
     {CHECK_HUGE, {4, 1, 64}, GATED, 64, &contexts_one_longest, 4, 512},
     {CHECK_HUGE, {4, 1, 64}, 0, 32, &contexts_one_longest, 3, 16},
     {CHECK_MEDIUM, {4, 2, 64}, FP8, 64, &contexts_turns, 2, 16},
+    {CHECK_HUGE, {3, 1, 128}, FP8, 128, &contexts_turns, 4, 16},
+    {CHECK_HUGE, {4, 2, 256}, FP8 | GATED, 64, &contexts_long_turns, 4, 80},
 };
 
 static bool describe(Trial *trial, const AttentionCase *recipe)
@@ -92,7 +96,6 @@ static bool describe(Trial *trial, const AttentionCase *recipe)
     AttentionShape shape = recipe->shape;
     trial->recipe = recipe;
     trial->size = recipe->size;
-    trial->needs_fp8_cache = recipe->features & FP8;
     if (recipe->index_heads > 0) {
         buffer_printf(&trial->name, "sparse top %d by %d, %d/%d heads of %d", recipe->budget,
                       recipe->index_heads, shape.heads, shape.kv_heads, shape.head_width);
@@ -132,8 +135,8 @@ static int qkv_width(const AttentionCase *recipe)
 
 static Rope make_rope(const AttentionCase *recipe, const float *frequencies)
 {
-    bool partial = recipe->rope_width < recipe->shape.head_width;
-    return (Rope){frequencies, recipe->rope_width, partial ? PARTIAL_ROPE_SCALE : 1.0F};
+    bool scaled = recipe->rope_width < recipe->shape.head_width && !(recipe->features & FP8);
+    return (Rope){frequencies, recipe->rope_width, scaled ? PARTIAL_ROPE_SCALE : 1.0F};
 }
 
 /* The largest keys saturate, and the smallest values are subnormal. */

@@ -128,8 +128,7 @@ static bool can_narrow(Device *device, int bits)
 static bool can_run(const CheckSubject *subject, const Trial *trial)
 {
     return trial->size <= subject->largest &&
-           can_narrow(subject->devices[0], trial->narrowing_bits) &&
-           (!trial->needs_fp8_cache || subject->devices[0]->has_fp8_cache);
+           can_narrow(subject->devices[0], trial->narrowing_bits);
 }
 
 static bool fits_a_subject(const Check *check, const Trial *trial)

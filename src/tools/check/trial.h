@@ -89,7 +89,6 @@ typedef struct {
 struct Trial {
     Buffer name;
     CheckSize size;
-    bool needs_fp8_cache;
     int narrowing_bits;
     const void *recipe; /* the line of the op's table of cases */
     int variant;        /* such as the format, where a line stands for several cases */
