@@ -30,7 +30,7 @@ def run(nybble):
 
 
 def flags_of(run, command):
-    return re.findall(r"^  (?:-\w, )?(--[\w-]+)", run(command, "--help").stdout, re.MULTILINE)
+    return re.findall(r"^  (?:-\w+, )?(--[\w-]+)", run(command, "--help").stdout, re.MULTILINE)
 
 
 def test_version_and_overview(run):
@@ -42,7 +42,7 @@ def test_version_and_overview(run):
 
 def test_the_manual_and_the_help_list_the_same_flags(run):
     manual = (Path(__file__).parent.parent / "docs" / "commands.md").read_text()
-    documented = set(re.findall(r"^\| `(?:-\w`, `)?(--[\w-]+)", manual, re.MULTILINE))
+    documented = set(re.findall(r"^\| `(?:-\w+`, `)?(--[\w-]+)", manual, re.MULTILINE))
     on_this_page = ["serve", "chat", "check"]
     assert {flag for command in on_this_page for flag in flags_of(run, command)} == documented
 

@@ -122,7 +122,7 @@ def test_the_flags_of_the_other_profiles_are_taken(show, line):
     [
         ("--tensor-parallel-size 2", "CUDA_VISIBLE_DEVICES"),
         ("--decode-context-parallel-size 2", "one GPU"),
-        ("--data-parallel-size 8", "one GPU"),
+        ("--data-parallel-rank 1", "--data-parallel-size"),
         ("--cpu-offload-gb 10", "--embeddings-on-host"),
         ("--ssl-certfile a.pem", "reverse proxy"),
         ("--middleware auth.Check", "no Python"),

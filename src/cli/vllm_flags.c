@@ -8,8 +8,8 @@
 
 /* Not built yet. */
 REFUSAL(ONE_GPU, "nybble runs a model on one GPU; leave the flag out if the model fits on one, and "
-                 "start a server for each card with CUDA_VISIBLE_DEVICES");
-NOTICE(NO_RANKS, "there is one GPU and one process");
+                 "give --data-parallel-size for an engine on each card of CUDA_VISIBLE_DEVICES");
+NOTICE(NO_RANKS, "there is one process, and an engine has one GPU");
 NOTICE(WIDE_CACHE, "the cache has no such format, so it has 16 bits and holds fewer tokens");
 NOTICE(STORED_SCALES, "an FP8 cache has the checkpoint's scales, or 1");
 NOTICE(NO_DRAFTS, "there is no speculation, which would change only the speed");
@@ -18,6 +18,8 @@ REFUSAL(NO_OFFLOAD, "weights cannot overflow into host memory; leave the flag ou
                     "--quantization nvfp4 or --embeddings-on-host");
 
 /* Done in another way. */
+REFUSAL(ONE_FRONT, "all engines run in this one process; leave the flag out, and give their number "
+                   "as --data-parallel-size");
 NOTICE(OWN_KERNELS, "nybble has its own kernels, and compiles and tunes nothing at start");
 NOTICE(OWN_LOADER, "nybble has one loader, for safetensors");
 NOTICE(NO_PYTHON, "no code of a checkpoint is ever run");
@@ -49,12 +51,11 @@ REFUSAL(HUB_TOKEN, "set HF_TOKEN instead, which also keeps it out of ps");
 const Flag VLLM_FLAGS[] = {
     {"--tensor-parallel-size", "N", .alias = "-tp", .met = "1", .excuse = &ONE_GPU},
     {"--pipeline-parallel-size", "N", .alias = "-pp", .met = "1", .excuse = &ONE_GPU},
-    {"--data-parallel-size", "N", .alias = "-dp", .met = "1", .excuse = &ONE_GPU},
     {"--decode-context-parallel-size", "N", .alias = "-dcp", .met = "1", .excuse = &ONE_GPU},
     {"--prefill-context-parallel-size", "N", .alias = "-pcp", .met = "1", .excuse = &ONE_GPU},
     {"--nnodes", "N", .alias = "-n", .met = "1", .excuse = &ONE_GPU},
-    {"--data-parallel-size-local", "N", .met = "1", .excuse = &ONE_GPU},
-    {"--data-parallel-rank", "N", .met = "0", .excuse = &ONE_GPU},
+    {"--data-parallel-size-local", "N", .met = "1", .excuse = &ONE_FRONT},
+    {"--data-parallel-rank", "N", .met = "0", .excuse = &ONE_FRONT},
     {"--headless", .met = "false", .excuse = &ONE_GPU},
 
     {"--enable-expert-parallel", .alias = "-ep", .met = "false", .excuse = &NO_RANKS},
