@@ -102,7 +102,7 @@ def test_systemd_accepts_the_unit(prefix, tmp_path):
 
 def flags_in_help(nybble, command):
     text = output(nybble, command, "--help")
-    return set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE))
+    return set(re.findall(r"^  (?:-\w+, )?(--[\w-]+)", text, re.MULTILINE))
 
 
 def commands_of(nybble):
