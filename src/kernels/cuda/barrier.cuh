@@ -68,12 +68,16 @@ __device__ inline void copy_bulk(void *to, const void *from, int bytes, uint64_t
 #endif
 }
 
-/* As copy_async(), for bytes that are read once. */
-__device__ inline void copy_once(void *shared, const void *global)
+/* As copy_async(), for bytes that are read once. With the condition outside, the compiler would
+ * work out both addresses anew under each. */
+__device__ inline void copy_once(void *shared, const void *global, bool wanted = true)
 {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(
-                     shared_address(shared)),
-                 "l"(global), "l"(read_once())
+    asm volatile("{\n"
+                 ".reg .pred wanted;\n"
+                 "setp.ne.u32 wanted, %3, 0;\n"
+                 "@wanted cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;\n"
+                 "}" ::"r"(shared_address(shared)),
+                 "l"(global), "l"(read_once()), "r"(static_cast<uint32_t>(wanted))
                  : "memory");
 }
 
@@ -86,14 +90,22 @@ __device__ inline void copy_weights(char *to, const char *from, int bytes)
     }
 }
 
-template <int BYTES>
-__device__ inline void copy_weights(char *to, const char *from)
+enum {
+    LINE_BYTES = 128, /* of the caches */
+};
+
+/* The same, for bytes that start `skew` bytes into `lines`, and go as far into `to`, which has
+ * ROOM. Each instruction then moves whole lines; it is slower if it does not. */
+template <int ROOM>
+__device__ inline void copy_lines(char *to, const char *lines, int skew, int bytes)
 {
+    int mine = 16 * lane_index();
+    int left = skew + bytes - mine;
+    to += mine;
+    lines += mine;
+    asm("" : "+l"(lines), "+r"(left)); /* so that each copy only adds a constant */
 #pragma unroll
-    for (int first = 0; first < BYTES; first += 16 * WARP) {
-        int offset = first + 16 * lane_index();
-        if (first + 16 * WARP <= BYTES || offset < BYTES) {
-            copy_once(to + offset, from + offset);
-        }
+    for (int first = 0; first < ROOM; first += 16 * WARP) {
+        copy_once(to + first, lines + first, first < left && (first > 0 || mine >= skew));
     }
 }

@@ -63,32 +63,46 @@ struct RunHeader {
     }
 
     /* Every lane does this, with no branch: another lane's exception is shifted out of sight. */
-    __device__ static void mend(uint2 &scales, uint32_t change, uint32_t position)
+    __device__ static void mend(uint2 &scales, uint32_t two_exceptions)
     {
-        uint32_t shift = 8 * position - 64 * offsets_place(LAYOUT);
-        scales.x ^= __funnelshift_lc(0, change, shift);
-        scales.y ^= __funnelshift_lc(0, change, shift - 32);
+#pragma unroll
+        for (int i = 0; i < 2; i++) {
+            uint32_t change = __byte_perm(two_exceptions, 0, 0x4440 + 2 * i);
+            uint32_t position = __byte_perm(two_exceptions, 0, 0x4441 + 2 * i);
+            uint32_t shift = 8 * position - 64 * offsets_place(LAYOUT);
+            scales.x ^= __funnelshift_lc(0, change, shift);
+            scales.y ^= __funnelshift_lc(0, change, shift - 32);
+        }
+    }
+
+    /* With the record's words from `next` on, and the spare records that it leads to. */
+    __device__ void mend_rest(uint2 &scales, int next, const Record *spares) const
+    {
+        uint32_t mine = word;
+#pragma unroll 1
+        for (uint32_t two; next < Record::WORDS && (two = __shfl_sync(ALL_LANES, mine, next));) {
+            if (is_link(two)) {
+                mine = spares[two / 256].words[quad_lane()];
+                next = 0;
+            } else {
+                mend(scales, two);
+                next++;
+            }
+        }
     }
 
     /* The lane's eight scales, as the checkpoint has them. `bases` is those of its two rows. */
     __device__ uint2 decode(uint32_t bases, const Record *spares) const
     {
+        /* Most runs of NVFP4 have an exception or two, and most of MXFP4 have none. */
+        constexpr int USUAL_WORDS = holds_nvfp4(LAYOUT) ? 1 : 0;
         uint2 scales = spread_offsets();
         scales = make_uint2(scales.x + bases * 0x10001U, scales.y + bases * 0x10001U);
-        uint32_t mine = word;
-        unsigned next = 0;
-#pragma unroll 1
-        for (uint32_t two; (two = __shfl_sync(ALL_LANES, mine, next)) != 0;) {
-            if (is_link(two)) {
-                mine = spares[two / 256].words[quad_lane()];
-                next = 0;
-                continue;
-            }
-            mend(scales, two % 256, __byte_perm(two, 0, 0x4441));
-            mend(scales, __byte_perm(two, 0, 0x4442), two >> 24);
-            if (++next == Record::WORDS) {
-                break;
-            }
+        if (USUAL_WORDS > 0) {
+            mend(scales, __shfl_sync(ALL_LANES, word, 0));
+        }
+        if (__builtin_expect(__any_sync(ALL_LANES, word != 0 && quad_lane() >= USUAL_WORDS), 0)) {
+            mend_rest(scales, USUAL_WORDS, spares);
         }
         return scales;
     }

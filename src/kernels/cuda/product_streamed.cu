@@ -19,11 +19,19 @@ struct Tiling {
     static constexpr int TILES = TILES_; /* a stage */
     static constexpr int STAGES = STAGES_;
     static constexpr int BYTES = tiles_bytes(LAYOUT, TILES); /* of a band in a stage */
+    /* Such runs keep their place in a line, which takes room. The others nearly always start one.
+     */
+    static constexpr bool SKEWS = TILES > 1 && BYTES % LINE_BYTES != 0;
+    static constexpr int ROOM = SKEWS ? ROUND_UP(BYTES + LINE_BYTES - 16, LINE_BYTES) : BYTES;
+    static constexpr int RESIDENT = GROUP == 8                  ? 5
+                                    : GROUP == 16 || BANDS == 1 ? 4
+                                    : GROUP == 32               ? 3
+                                                  : 2; /* blocks on a multiprocessor */
     static_assert(!is_compressed(LAYOUT) || TILES == RUN_TILES);
 
     struct Stage {
         InputTile<GROUP> inputs[TILES];
-        char weights[FED_WARPS][BANDS][BYTES];
+        char weights[FED_WARPS][BANDS][ROOM];
     };
 };
 
@@ -39,28 +47,52 @@ struct Stream {
         return stages[round % T::STAGES];
     }
 
+    __device__ int skew(int band, int round) const
+    {
+        auto start = static_cast<unsigned>(reinterpret_cast<uintptr_t>(bands[band]));
+        return T::SKEWS ? (start + round * T::BYTES) % LINE_BYTES : 0;
+    }
+
     __device__ void fetch_weights(int round) const
     {
-        int left = tiles - round * T::TILES;
+        int left = tiles_bytes(T::LAYOUT, tiles) - round * T::BYTES;
 #pragma unroll
         for (int band = 0; band < T::BANDS; band++) {
-            char *to = stage(round).weights[warp_index()][band];
-            const char *from = bands[band] + round * T::BYTES;
-            if (left >= T::TILES) {
-                copy_weights<T::BYTES>(to, from);
-            } else {
-                copy_weights(to, from, tiles_bytes(T::LAYOUT, max(left, 0)));
-            }
+            copy_lines<T::ROOM>(stage(round).weights[warp_index()][band],
+                                bands[band] + (round * T::BYTES - skew(band, round)),
+                                skew(band, round), min(left, T::BYTES));
+        }
+    }
+
+    /* All the loads come first, so that they wait together. */
+    __device__ void read_tiles(Tile<T::LAYOUT> (&weights)[T::BANDS], int round, int place)
+    {
+#pragma unroll
+        for (int band = 0; band < T::BANDS; band++) {
+            const char *tile = stage(round).weights[warp_index()][band] + skew(band, round) +
+                               tile_offset(T::LAYOUT, place);
+            scales[band].load(tile, place);
+            weights[band].load_shared(tile);
+        }
+#pragma unroll
+        for (int band = 0; band < T::BANDS; band++) {
+            scales[band].give(weights[band], place);
         }
     }
 
     template <int ROWS>
     __device__ void fetch_inputs(const Feeder<ROWS> &feeder, int round) const
     {
+        int first = round * T::TILES;
+        if (first + T::TILES <= tiles) {
 #pragma unroll
-        for (int i = 0; i < T::TILES; i++) {
-            if (round * T::TILES + i < tiles) {
-                feeder.fetch(stage(round).inputs[i], round * T::TILES + i);
+            for (int i = 0; i < T::TILES; i++) {
+                feeder.fetch(stage(round).inputs[i], first + i);
+            }
+        } else {
+#pragma unroll 1
+            for (int i = 0; first + i < tiles; i++) {
+                feeder.fetch(stage(round).inputs[i], first + i);
             }
         }
         commit_copies();
@@ -101,11 +133,7 @@ __device__ void run_stream(const Product &product, Stream<T> &stream, const int 
 #pragma unroll
         for (int i = 0; i < T::TILES && round * T::TILES + i < stream.tiles; i++) {
             Tile<T::LAYOUT> weights[T::BANDS];
-#pragma unroll
-            for (int band = 0; band < T::BANDS; band++) {
-                const char *tile = stage.weights[warp_index()][band] + tile_offset(T::LAYOUT, i);
-                weights[band] = read_shared_tile(tile, i, stream.scales[band]);
-            }
+            stream.read_tiles(weights, round, i);
             multiply_tile(sums, weights, stage.inputs[i]);
             if (round * T::TILES + i + 1 == split_end) {
                 add_split(totals, sums);
@@ -118,12 +146,10 @@ __device__ void run_stream(const Product &product, Stream<T> &stream, const int 
 
 /* Blocks that read the same weights run together. With experts, those of one group do. */
 template <typename T>
-__global__ void __launch_bounds__(FED_THREADS, T::GROUP <= 16 || T::BANDS == 1 ? 4
-                                               : T::GROUP <= 32                ? 3
-                                                                               : 2)
+__global__ void __launch_bounds__(FED_THREADS, T::RESIDENT)
     streamed_kernel(const __grid_constant__ Product product)
 {
-    extern __shared__ uint4 shared_memory[];
+    extern __shared__ __align__(LINE_BYTES) uint4 shared_memory[];
     __shared__ int rows[T::GROUP];
     const Weights &weights = product.weights;
     int group = is_routed(product) ? blockIdx.y : blockIdx.x;

@@ -102,6 +102,13 @@ __device__ void stage_row(Bf16 *to, const Bf16 *from, int count)
     commit_copies();
 }
 
+/* What load_factors() would pick from, in any layout but LAYOUT_FP8. Here every instruction counts.
+ */
+__device__ const float *part_factors(const Product &product, int expert)
+{
+    return product.weights.factors + expert * MATRIX_MAX_PARTS;
+}
+
 /* The grid is (bands, choices). */
 template <Layout LAYOUT, int HELD>
 __global__ void __maxnreg__(REGISTERS)
@@ -123,7 +130,9 @@ __global__ void __maxnreg__(REGISTERS)
             expert = ranking.next();
         }
         block.fetch(band_at(product.weights, expert, blockIdx.x));
-        factors = load_factors(product.weights, expert, blockIdx.x, quad_index());
+        factors = LAYOUT == LAYOUT_FP8
+                      ? load_factors(product.weights, expert, blockIdx.x, quad_index())
+                      : *reinterpret_cast<const float2 *>(part_factors(product, expert));
     }
     await_copies<0>();
 #pragma unroll 1
@@ -139,21 +148,40 @@ __global__ void __maxnreg__(REGISTERS)
 }
 
 /* What the first warp of a block of contract_kernel() adds up. Lane i holds choice i. */
+template <Layout LAYOUT>
 struct Mixture {
     float weight;
+    float factor; /* unless each row has its own */
     float shared_gate;
-    float2 *factors; /* in shared memory, [choice / 4][lane]: those that the lane will need */
 
-    __device__ void load_factors(const Weights &weights, int expert, int choices) const
+    /* [choice / 4][lane]: those that the lane will need. */
+    __device__ static float2 *row_factors()
     {
+        __shared__ float2 factors[MOE_MAX_TOP_K / 4 * WARP];
+        return factors;
+    }
+
+    __device__ void load_factors(const Product &product, int expert, int choices)
+    {
+        if constexpr (LAYOUT == LAYOUT_FP8) {
 #pragma unroll
-        for (int first = 0; first < MOE_MAX_TOP_K; first += 4) {
-            int of_mine = __shfl_sync(ALL_LANES, expert, min(first + quad_lane(), choices - 1));
-            if (first < choices) {
-                factors[first / 4 * WARP + lane_index()] =
-                    ::load_factors(weights, of_mine, blockIdx.x, quad_index());
+            for (int first = 0; first < MOE_MAX_TOP_K; first += 4) {
+                int mine = __shfl_sync(ALL_LANES, expert, min(first + quad_lane(), choices - 1));
+                row_factors()[first / 4 * WARP + lane_index()] =
+                    ::load_factors(product.weights, mine, blockIdx.x, quad_index());
             }
+        } else {
+            factor = *part_factors(product, expert);
         }
+    }
+
+    __device__ float2 factors_of(int choice) const
+    {
+        if constexpr (LAYOUT == LAYOUT_FP8) {
+            return row_factors()[choice / 4 * WARP + lane_index()];
+        }
+        float of_choice = __shfl_sync(ALL_LANES, factor, choice);
+        return make_float2(of_choice, of_choice);
     }
 
     /* The lanes of a quad finish four choices at a time, and then all add them in order. */
@@ -163,8 +191,7 @@ struct Mixture {
 #pragma unroll 1
         for (int first = 0; first < choices; first += 4) {
             int mine = min(first + quad_lane(), choices - 1);
-            float2 result =
-                round_sums({factors[first / 4 * WARP + lane_index()]}, block.total<3>(mine));
+            float2 result = round_sums({factors_of(mine)}, block.total<3>(mine));
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 float of_choice = __shfl_sync(ALL_LANES, weight, first + i);
@@ -188,15 +215,14 @@ __global__ void __maxnreg__(REGISTERS)
     __shared__ RowProduct::Shared shared;
     RowProduct block(pieces, shared);
     __syncthreads();
-    __shared__ float2 factors[MOE_MAX_TOP_K / 4 * WARP];
-    Mixture mixture = {.factors = factors};
+    Mixture<LAYOUT> mixture = {};
     if (warp_index() == 0) {
         Choice choice = choose_experts<HELD>(routing, 0);
         int expert = max(choice.expert, 0);
         mixture.weight = choice.weight;
+        mixture.load_factors(product, expert, pieces.count);
         block.fetch(band_at(product.weights, expert, blockIdx.x));
         mixture.shared_gate = shared_expert ? sigmoid(shared_logit(routing, 0)) : 0.5F;
-        mixture.load_factors(product.weights, expert, pieces.count);
     }
     int piece = warp_index() % pieces.count;
     int first_split = warp_index() / pieces.count;
