@@ -4,7 +4,7 @@
     python bench/compare_pytorch.py --json ops.json
     python bench/compare_pytorch.py --load ops.json --chart ops.svg
 
-MoE layer: ours is the whole op, with its norm, router, routing, both NVFP4 products, the
+MoE layer: ours is the whole op, with its norm, router, routing, both FP4 products, the
 activation and the weighted sum. The peers run only the two grouped products and the activation, on
 rows that are already gathered and sorted by a uniformly random routing.
 
@@ -27,7 +27,6 @@ from typing import Any
 from chart import Panel, draw_chart
 from common import BUILD, SHAPES, BenchError, count, make_parser, read_config, run_for_json
 
-OURS = "nybble NVFP4"
 TITLES = {"moe": "MoE layer, µs", "linear": "Dense linear, µs"}
 TOKENS = [1, 8, 32, 128, 512, 2048, 8192]
 
@@ -55,10 +54,22 @@ def ask_peers(peers: subprocess.Popen[str], task: Report, seconds: int) -> list[
     return lines + ([{"note": f"The peers {trouble}".strip()}] if trouble else [])
 
 
+def our_side(options: argparse.Namespace) -> tuple[str, list[str]]:
+    """Its name, and the flags of time_ops."""
+    name, flags = f"nybble {options.format.upper()}", []
+    if options.format == "mxfp4":
+        flags.append("--mxfp4")
+    if options.prefill_activations != 16:
+        name += f", prefill in {options.prefill_activations} bits"
+        flags.append(f"--prefill-{options.prefill_activations}")
+    return name, flags
+
+
 def measure(options: argparse.Namespace) -> Report:
     config, tokens = read_config(options.shape), sorted(set(options.tokens))
     if not options.time_ops.is_file():
         raise BenchError(f"{options.time_ops} is missing: cmake --build build --target time_ops")
+    side, flags = our_side(options)
     # The peers import torch while we are timed, and leave the GPU alone until they get their task.
     with subprocess.Popen(
         [sys.executable, Path(__file__).with_name("time_peers.py")],
@@ -71,7 +82,7 @@ def measure(options: argparse.Namespace) -> Report:
     ) as peers:
         try:
             ours = run_for_json(
-                options.time_ops, options.shape / "config.json", options.device, *tokens
+                options.time_ops, *flags, options.shape / "config.json", options.device, *tokens
             )
             task = {"config": config, "tokens": tokens, "device": options.device}
             theirs = ask_peers(peers, task, options.peer_seconds)
@@ -80,7 +91,7 @@ def measure(options: argparse.Namespace) -> Report:
     return {
         "device": ours["device"],
         "shape": options.shape.name,
-        "timings": [{"side": OURS, **timing} for timing in ours["timings"]]
+        "timings": [{"side": side, **timing} for timing in ours["timings"]]
         + [line for line in theirs if "side" in line],
         "notes": list(dict.fromkeys(line["note"] for line in theirs if "note" in line)),
     }
@@ -97,7 +108,7 @@ def make_panels(report: Report) -> dict[str, Panel]:
 def print_tables(report: Report) -> None:
     print(f"{report['shape']} on {report['device']}")
     for title, panel in make_panels(report).items():
-        sizes = [tokens for tokens, _ in panel[OURS]]
+        sizes = [tokens for tokens, _ in next(iter(panel.values()))]  # ours come first
         print(f"\n| {title}, by tokens | {' | '.join(f'{size:,}' for size in sizes)} |")
         print("|---" * (1 + len(sizes)) + "|")
         for side, points in panel.items():
@@ -112,6 +123,8 @@ def parse_options() -> argparse.Namespace:
     add("--shape", type=Path, default=SHAPES / "moe-30b-a3b", help="(default: moe-30b-a3b)")
     add("--time-ops", type=Path, default=BUILD / "time_ops", metavar="PATH", help="our program")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="(default: cuda)")
+    add("--format", choices=["nvfp4", "mxfp4"], default="nvfp4", help="ours (default: nvfp4)")
+    add("--prefill-activations", type=int, choices=[16, 8, 4], default=16, help="(default: 16)")
     add("--tokens", type=count, nargs="+", default=TOKENS, help=f"(default: {TOKENS})")
     add("--peer-seconds", type=count, default=30, help="for both, compiling too (default: 30)")
     add("--json", type=Path, metavar="FILE", help="save the results")

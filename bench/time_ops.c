@@ -1,4 +1,4 @@
-/* Times the routed MoE op and a dense NVFP4 linear at a shape's sizes, and prints JSON.
+/* Times the routed MoE op and a dense FP4 linear at a shape's sizes, and prints JSON.
  *
  * A step calls one op many times, on weight sets that take turns, so that no cache holds them.
  * Steps run as the engine's do: generated rows from a graph, prompt rows launch by launch.
@@ -14,9 +14,12 @@
 #include "kernels/device.h"
 #include "model/config.h"
 
-#define USAGE "usage: time_ops CONFIG.json auto|cpu|cuda TOKENS..."
+#define USAGE                                                                                 \
+    "usage: time_ops [--mxfp4] [--prefill-8 | --prefill-4] [--portable-kernels] CONFIG.json " \
+    "auto|cpu|cuda TOKENS..."
 #define TIMED_SECONDS 0.1
 #define NORM_EPSILON 1e-6F
+#define INPUT_SCALE (8.0F / (6 * 448))
 
 enum {
     MAX_GENERATED_ROWS = 256, /* more tokens than this are a prompt */
@@ -51,6 +54,9 @@ typedef struct {
 /* The device, with what must be released before it closes. */
 typedef struct {
     Device *device;
+    Format format;
+    Narrowing narrowing;
+    bool portable;
     Random random;
     Matrix *matrices[4 * MAX_SETS];
     int matrix_count;
@@ -138,6 +144,20 @@ static Rows zero_rows(Bench *bench, int count, int width, Format format)
     return (Rows){data, width, format};
 }
 
+static const float *input_scales(Bench *bench, int experts)
+{
+    float scales[MOE_MAX_EXPERTS];
+    for (int i = 0; i < experts; i++) {
+        scales[i] = INPUT_SCALE;
+    }
+    Error error = {0};
+    float *data = zero_rows(bench, 1, experts, FORMAT_F32).data;
+    require(
+        bench->device->methods->upload(bench->device, data, scales, experts * sizeof *data, &error),
+        &error);
+    return data;
+}
+
 static bool needs_another_set(const Subject *subject, size_t bytes_a_token)
 {
     return subject->sets < MAX_SETS && subject->sets * bytes_a_token < ROTATED_BYTES;
@@ -149,8 +169,8 @@ static Subject make_moe(Bench *bench, const Sizes *sizes, int rows)
     int hidden = sizes->hidden;
     int width = sizes->expert_width;
     MatrixShape router = {FORMAT_BF16, 1, hidden, 1, {sizes->experts}, .gated = false};
-    MatrixShape gate_up = {FORMAT_NVFP4, sizes->experts, hidden, 2, {width, width}, .gated = true};
-    MatrixShape down = {FORMAT_NVFP4, sizes->experts, width, 1, {hidden}, .gated = false};
+    MatrixShape gate_up = {bench->format, sizes->experts, hidden, 2, {width, width}, .gated = true};
+    MatrixShape down = {bench->format, sizes->experts, width, 1, {hidden}, .gated = false};
     Subject subject = {.name = "moe", .routed = true};
     subject.output = zero_rows(bench, rows, hidden, FORMAT_F32);
     MoeOp op = {
@@ -159,6 +179,8 @@ static Subject make_moe(Bench *bench, const Sizes *sizes, int rows)
         .top_k = sizes->top_k,
         .renormalize = sizes->renormalize,
         .output = {.rows = subject.output, .add = true},
+        .narrowing = bench->narrowing,
+        .down_input_scales = input_scales(bench, sizes->experts),
     };
     size_t expert_bytes = 0;
     do {
@@ -176,13 +198,14 @@ static Subject make_linear(Bench *bench, const Sizes *sizes, int rows)
 {
     Format format = bench->device->activation_format;
     MatrixShape qkv = {
-        FORMAT_NVFP4, 1, sizes->hidden, 3, {sizes->queries, sizes->keys, sizes->keys}, false,
+        bench->format, 1, sizes->hidden, 3, {sizes->queries, sizes->keys, sizes->keys}, false,
     };
     Subject subject = {.name = "linear"};
     subject.output = zero_rows(bench, rows, matrix_rows(&qkv), format);
     LinearOp op = {
         .input.rows = random_rows(bench, rows, sizes->hidden, format),
         .output.rows = subject.output,
+        .narrowing = bench->narrowing,
     };
     do {
         op.matrix = random_matrix(bench, qkv);
@@ -328,14 +351,31 @@ static int read_tokens(const char *text)
     return (int)tokens;
 }
 
-static Device *open_device(const char *name)
+static void read_flag(Bench *bench, const char *flag)
+{
+    if (strcmp(flag, "--mxfp4") == 0) {
+        bench->format = FORMAT_MXFP4;
+    } else if (strcmp(flag, "--prefill-8") == 0) {
+        bench->narrowing.bits = 8;
+    } else if (strcmp(flag, "--prefill-4") == 0) {
+        bench->narrowing = (Narrowing){.bits = 4, .input_scale = INPUT_SCALE};
+    } else {
+        require(strcmp(flag, "--portable-kernels") == 0, &(Error){.message = USAGE});
+        bench->portable = true;
+    }
+    require(bench->narrowing.bits != 4 || bench->format == FORMAT_NVFP4,
+            &(Error){.message = "--prefill-4 needs NVFP4 weights: leave --mxfp4 out"});
+}
+
+static void open_device(Bench *bench, const char *name)
 {
     Error error = {0};
     DeviceOptions options;
-    require(runtime_device_options(&(RuntimeOptions){.device = name}, &options, &error), &error);
-    Device *device = device_open(&options, &error);
-    require(device, &error);
-    return device;
+    RuntimeOptions given = {.device = name, .portable_kernels = bench->portable};
+    require(runtime_device_options(&given, &options, &error), &error);
+    bench->device = device_open(&options, &error);
+    int bits = bench->narrowing.bits;
+    require(bench->device && (bits == 0 || device_narrows(bench->device, bits, &error)), &error);
 }
 
 int main(int argc, char **argv)
@@ -343,6 +383,10 @@ int main(int argc, char **argv)
     enum {
         FIRST_COUNT = 3
     };
+    Bench bench = {.format = FORMAT_NVFP4};
+    for (; argc > 1 && strncmp(argv[1], "--", 2) == 0; argc--, argv++) {
+        read_flag(&bench, argv[1]);
+    }
     require(argc > FIRST_COUNT, &(Error){.message = USAGE});
     Sizes sizes = read_sizes(argv[1]);
     int rows = PAGE_TOKENS;
@@ -351,7 +395,7 @@ int main(int argc, char **argv)
         rows = MAX(rows, tokens);
     }
 
-    Bench bench = {.device = open_device(argv[2])};
+    open_device(&bench, argv[2]);
     Subject subjects[] = {make_moe(&bench, &sizes, rows), make_linear(&bench, &sizes, rows)};
     Json *timings = json_object_new_array();
     for (Subject *subject = subjects; subject < subjects + COUNT_OF(subjects); subject++) {
