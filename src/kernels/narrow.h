@@ -17,6 +17,11 @@ enum {
 
 #define NARROW_LEAST 0x1p-100F /* keeps quotients finite; what is smaller counts for nothing */
 
+SHARED_INLINE float fp4_scale_to_float(Format format, uint8_t byte)
+{
+    return format == FORMAT_NVFP4 ? e4m3_to_float(byte) : e8m0_to_float(byte);
+}
+
 /* At 8 bits: what a row with this largest magnitude is multiplied by. Sums are divided by it. */
 SHARED_INLINE float narrow_row_factor(float largest)
 {
@@ -60,11 +65,6 @@ void narrow_row(float *values, int count, int bits, float input_scale);
 static inline float narrow_weight(float weight, float factor)
 {
     return signed_e4m3_to_float(e4m3_from_float(weight * factor)) / factor;
-}
-
-static inline float fp4_scale_to_float(Format format, uint8_t byte)
-{
-    return format == FORMAT_NVFP4 ? e4m3_to_float(byte) : e8m0_to_float(byte);
 }
 
 /* Of FP4 rows: the byte of their largest block scale. */

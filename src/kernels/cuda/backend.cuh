@@ -217,6 +217,9 @@ bool cuda_matrix_write(Device *device, Matrix *matrix, const MatrixPiece *piece,
 bool cuda_matrix_randomize(Device *device, Matrix *matrix, uint64_t seed, float deviation,
                            Error *error);
 
+/* narrow.cu */
+bool cuda_narrows(Device *device, int bits, Error *error);
+
 /* staging.cu. A bay whose last load has left, or NULL. Send it once its copy and its kernels have
  * been launched. Any thread may call these two. */
 Bay *staging_take(CudaDevice *gpu, Error *error);

@@ -209,6 +209,7 @@ const DeviceMethods METHODS = {
     .submit = on_card<cuda_submit>,
     .post_masks = on_card<cuda_post_masks>,
     .wait = on_card<cuda_wait>,
+    .narrows = on_card<cuda_narrows>,
     .measure_bandwidth = on_card<measure_bandwidth>,
 };
 

@@ -41,7 +41,7 @@ __device__ inline int list_rows(const Product &product, int group, int (&rows)[R
 
 /* One thread's part in copying a group's first ROWS members: the same chunk of several. A member
  * with no row gets zeros, and its sums are never stored. */
-template <int ROWS>
+template <int ROWS, int BITS = 16>
 struct Feeder {
     static constexpr int ROWS_A_PASS = FED_THREADS / TILE_CHUNKS;
     static constexpr int PASSES = DIVIDE_UP(ROWS, ROWS_A_PASS);
@@ -59,7 +59,7 @@ struct Feeder {
         for (int pass = 0; pass < PASSES; pass++) {
             int row = rows[min(member(pass), ROWS - 1)];
             present[pass] = row != NO_ROW;
-            inputs[pass] = input_row(product, max(row, 0)) + threadIdx.x % TILE_CHUNKS * 8;
+            inputs[pass] = input_row<BITS>(product, max(row, 0)) + threadIdx.x % TILE_CHUNKS * 8;
         }
     }
 

@@ -128,6 +128,8 @@ __device__ inline uint64_t describe_panel(const void *start)
 #define WGMMA_128 WGMMA_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA(width) \
     "wgmma.mma_async.sync.aligned.m64n" #width "k16.f32.bf16.bf16 {" WGMMA_##width "}, "
+#define WGMMA_E4M3(width) \
+    "wgmma.mma_async.sync.aligned.m64n" #width "k32.f32.e4m3.e4m3 {" WGMMA_##width "}, "
 
 #define WGMMA_FOUR(sum) "+f"((sum)[0]), "+f"((sum)[1]), "+f"((sum)[2]), "+f"((sum)[3])
 #define WGMMA_SUMS(sums)                                                                        \
@@ -154,15 +156,21 @@ __device__ inline void wgmma(float (*sums)[4], uint64_t a, uint64_t b)
                  : "l"(a), "l"(b), "n"(int(ADD)), "n"(int(BY_ROWS)));
 }
 
-#define WGMMA_IF_WIDTH(width)                                              \
-    if constexpr (WIDTH == (width)) {                                      \
-        asm volatile(WGMMA(width) "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;" \
-                     : WGMMA_SUMS(sums), WGMMA_SUMS(sums + 8)              \
-                     : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b));    \
+#define WGMMA_WIDE(instruction, options)                               \
+    asm volatile(instruction "{%64, %65, %66, %67}, %68, " options ";" \
+                 : WGMMA_SUMS(sums), WGMMA_SUMS(sums + 8)              \
+                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(b))
+
+#define WGMMA_IF_WIDTH(width)                       \
+    if constexpr (WIDTH == (width) && BITS == 16) { \
+        WGMMA_WIDE(WGMMA(width), "1, 1, 1, 0");     \
+    } else if constexpr (WIDTH == (width)) {        \
+        WGMMA_WIDE(WGMMA_E4M3(width), "1, 1, 1");   \
     }
 
-/* The first form again, for the first WIDTH of 128 columns. */
-template <int WIDTH>
+/* The first form again, for the first WIDTH of 128 columns. With 8 BITS, both operands are E4M3,
+ * and twice as deep. */
+template <int WIDTH, int BITS = 16>
 __device__ inline void wgmma_wide(float (&sums)[16][4], const uint4 &a, uint64_t b)
 {
     WGMMA_IF_WIDTH(16)

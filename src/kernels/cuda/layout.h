@@ -111,7 +111,9 @@ static inline MatrixPlan plan_matrix_as(const MatrixShape *shape, Layout layout)
         .bands = DIVIDE_UP(matrix_rows(shape), BAND_ROWS),
         .band_tiles = shape->columns / TILE_COLUMNS,
     };
-    plan.factors_an_expert = layout == LAYOUT_FP8 ? plan.bands * BAND_ROWS : MATRIX_MAX_PARTS;
+    /* In FP4, the parts' factors are followed by the expert's largest block scale. */
+    plan.factors_an_expert =
+        layout == LAYOUT_FP8 ? plan.bands * BAND_ROWS : MATRIX_MAX_PARTS + holds_fp4(layout);
     plan.bands_bytes = experts * plan.bands * band_bytes(layout, plan.band_tiles);
     if (is_compressed(layout)) {
         plan.records = 1 + DIVIDE_UP(shape->scale_exceptions, RECORD_EXCEPTIONS);

@@ -22,10 +22,14 @@ void run_linear(CudaDevice *gpu, const LinearOp *op, RowRange range)
         multiply_single(gpu, {op->input, {product}});
         return;
     }
-    product.input_in_panels =
-        uses_wgmma(gpu, range) && (op->input.norm.weight || product.weights.bands >= TALL_BANDS);
+    bool narrows = range.prompt && op->narrowing.bits != 0;
+    product.input_in_panels = uses_wgmma(gpu, range) && !narrows &&
+                              (op->input.norm.weight || product.weights.bands >= TALL_BANDS);
     product.input =
         prepare_input(&scratch, op->input, {range, op->samples_only, product.input_in_panels});
+    if (narrows) {
+        narrow_input(&scratch, &product, op->narrowing, {});
+    }
     multiply(gpu, product);
 }
 

@@ -1,6 +1,7 @@
 /* Making matrices, and repacking a checkpoint's rows into their tiles (see tiles.cuh). */
 #include <stdlib.h>
 
+#include "kernels/cuda/narrow.cuh"
 #include "kernels/cuda/packing.cuh"
 
 namespace
@@ -60,6 +61,17 @@ __device__ void pack_fp8(const Share &share, const StoredRows &stored, size_t el
     }
 }
 
+/* Floats that are not negative are ordered as their bits are. */
+__device__ void raise_largest_scale(float *largest, const StoredRows &stored, size_t element)
+{
+    uint8_t byte = stored.scales[element / format_group(stored.format)];
+    unsigned lanes = __activemask();
+    float scale = fp4_scale_to_float(stored.format, __reduce_max_sync(lanes, unsigned{byte}));
+    if (lane_index() == __ffs(lanes) - 1 && scale > *largest) {
+        atomicMax(reinterpret_cast<int *>(largest), __float_as_int(scale));
+    }
+}
+
 /* A thread takes 16 columns of one row. */
 __global__ void pack_kernel(Weights weights, StoredRows stored, Placement placement)
 {
@@ -83,6 +95,7 @@ __global__ void pack_kernel(Weights weights, StoredRows stored, Placement placem
     Share share = {layout, tile, lane_owning(row, column), row % 2, stored_row, column};
     if (holds_fp4(layout)) {
         pack_fp4(share, stored, element);
+        raise_largest_scale(largest_scale_at(weights, placement.expert), stored, element);
     } else if (layout != LAYOUT_BF16) {
         pack_fp8(share, stored, element);
     } else {

@@ -1,6 +1,6 @@
 /* The routed mixture of experts. For each type of row: the norm, the router's product, the shared
  * expert, routing, the two products of the experts, which keep a BF16 row for each pair, and the
- * weighted sum. */
+ * weighted sum. With a narrowing, each of those two products has a kernel before it that rounds. */
 #include "kernels/cuda/single.cuh"
 
 namespace
@@ -53,6 +53,24 @@ void multiply_rows(CudaDevice *gpu, Product &product, RowRange range)
     product.input_in_panels = uses_wgmma(gpu, range);
     product.output_in_panels = product.input_in_panels && product.weights.gated;
     multiply(gpu, product);
+}
+
+void multiply_experts(Scratch *scratch, const MoeOp *op, const Routing &routing, Product &gate_up,
+                      Product &down)
+{
+    CudaDevice *gpu = scratch->gpu;
+    RowRange range = routing.rows;
+    if (!range.prompt || op->narrowing.bits == 0) {
+        multiply_rows(gpu, gate_up, range);
+        multiply_rows(gpu, down, range);
+        return;
+    }
+    gate_up.rows = down.rows = range;
+    gate_up.input_in_panels = uses_wgmma(gpu, range);
+    narrow_input(scratch, &gate_up, op->narrowing, {});
+    multiply(gpu, gate_up);
+    narrow_input(scratch, &down, op->narrowing, {op->top_k, routing.chosen, op->down_input_scales});
+    multiply(gpu, down);
 }
 
 /* Returns the shared expert's output. */
@@ -130,12 +148,10 @@ void run_moe(CudaDevice *gpu, const MoeOp *op, RowRange range)
     gate_up.groups = routing.groups;
     gate_up.pairs_an_input = op->top_k;
     gate_up.groups_are_new = true;
-    multiply_rows(gpu, gate_up, range);
-
     Product down = product_into(&scratch, op->down, gate_up.output.rows.data, pairs, FORMAT_BF16);
     down.groups = routing.groups;
     down.pairs_an_input = 1;
-    multiply_rows(gpu, down, range);
+    multiply_experts(&scratch, op, routing, gate_up, down);
 
     dim3 blocks(range.capacity, DIVIDE_UP(op->output.rows.width, 8 * THREADS));
     launch(gpu, combine_kernel, {blocks, THREADS, 0}, routing,

@@ -39,11 +39,20 @@ struct Product {
     /* Only where uses_wgmma(), and the output only if the matrix is gated. */
     bool input_in_panels;
     bool output_in_panels;
+    /* narrow_input() sets these. The input is then as narrow.cuh says. */
+    int bits;
+    const float *input_factors;
 };
 
-static inline bool uses_wgmma(const CudaDevice *gpu, RowRange rows)
+static inline bool uses_wgmma(const CudaDevice *gpu, RowRange rows, int bits = 0)
 {
-    return rows.prompt && gpu->has_wgmma;
+    return rows.prompt && gpu->has_wgmma && bits != 4;
+}
+
+/* How many tiles the prompt products find in 128 bytes of a row. */
+__host__ __device__ constexpr int stage_tiles(int bits)
+{
+    return bits == 16 ? 1 : 2;
 }
 
 /* wgmma reads its B operand from shared memory, and so takes a tile's columns in its own order and
@@ -79,7 +88,7 @@ void multiply_hopper(CudaDevice *gpu, const Product &product);
 
 static inline void multiply(CudaDevice *gpu, const Product &product)
 {
-    if (uses_wgmma(gpu, product.rows)) {
+    if (uses_wgmma(gpu, product.rows, product.bits)) {
         multiply_hopper(gpu, product);
     } else if (product.rows.prompt) {
         multiply_prompt(gpu, product);
@@ -112,6 +121,22 @@ struct Preparation {
 /* norm.cu. The BF16 rows of an input, in scratch unless they can serve as they are. */
 const Bf16 *prepare_input(Scratch *scratch, const Input &input, const Preparation &how);
 
+/* For an input that has a row for each pair; otherwise zeros. */
+struct ExpertScales {
+    int top_k;
+    const int32_t *chosen; /* [pair] */
+    const float *scales;   /* NULL, or one for each expert in place of the narrowing's */
+};
+
+/* narrow.cu. Replaces the input of a product of prompt rows with a narrow one in scratch. */
+void narrow_input(Scratch *scratch, Product *product, Narrowing narrowing, ExpertScales by_expert);
+
+/* Of an FP4 matrix: the largest of an expert's block scales. */
+__device__ inline float *largest_scale_at(const Weights &weights, int expert)
+{
+    return weights.factors + expert * weights.factors_an_expert + MATRIX_MAX_PARTS;
+}
+
 __host__ __device__ inline bool is_routed(const Product &product)
 {
     return product.groups.size > 0;
@@ -141,10 +166,16 @@ __device__ inline int group_row(const Product &product, int group, int size, int
     return row < *product.rows.end ? row : NO_ROW;
 }
 
+__device__ inline size_t input_index(const Product &product, int output_row)
+{
+    return is_routed(product) ? output_row / product.pairs_an_input : output_row;
+}
+
+template <int BITS = 16>
 __device__ inline const Bf16 *input_row(const Product &product, int output_row)
 {
-    size_t row = is_routed(product) ? output_row / product.pairs_an_input : output_row;
-    return product.input + row * product.weights.band_tiles * TILE_COLUMNS;
+    int stages = DIVIDE_UP(product.weights.band_tiles, stage_tiles(BITS));
+    return product.input + input_index(product, output_row) * stages * TILE_COLUMNS;
 }
 
 /* Calls `run` with a group's number of rows, rounded up to UNIT, as a compile-time constant. So the

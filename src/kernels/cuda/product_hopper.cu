@@ -8,11 +8,14 @@
  *
  * A multiprocessor issues barely enough instructions to keep its tensor cores busy, so the copies
  * count too. Rows in panels (see product.cuh) are copied 16 bytes at a time. Others are copied a
- * pair at a time, each to its place, which is slower. */
+ * pair at a time, each to its place, which is slower.
+ *
+ * With rows of 8 bits (see narrow.cuh) a stage is two tiles, and so as many bytes and as many MMAs.
+ */
 #include <utility>
 
 #include "kernels/cuda/hopper.cuh"
-#include "kernels/cuda/product.cuh"
+#include "kernels/cuda/narrow.cuh"
 
 namespace
 {
@@ -22,13 +25,24 @@ constexpr int BLOCK_BANDS = WARP_BANDS * CONSUMERS * WARPGROUP / WARP;
 constexpr int COLUMNS = HOPPER_GROUP / MMA_ROWS;
 constexpr int PAIRS = TILE_COLUMNS / 2;
 
-template <Layout LAYOUT>
+/* Below about 100 rows, widening to E4M3 takes longer than the MMAs. */
+constexpr int NARROW_ROW_UNIT = 64;
+constexpr int NARROW_STAGES = 6;
+
+struct NarrowShared {
+    MagnitudeTable table;
+    float factors[CONSUMERS * WARPGROUP / WARP][HOPPER_GROUP]; /* of the rows */
+};
+
+template <Layout LAYOUT, int BITS>
 struct Shared {
-    static constexpr int STAGES = holds_fp4(LAYOUT) ? 8 : LAYOUT == LAYOUT_BF16 ? 4 : 6;
+    static constexpr int WIDE_STAGES = holds_fp4(LAYOUT) ? 8 : LAYOUT == LAYOUT_BF16 ? 4 : 6;
+    static constexpr int STAGES = BITS == 16 ? WIDE_STAGES : NARROW_STAGES;
     uint32_t activations[STAGES][HOPPER_GROUP][PAIRS];
-    char weights[STAGES][BLOCK_BANDS][tiles_bytes(LAYOUT, 1)];
+    char weights[STAGES][BLOCK_BANDS][tiles_bytes(LAYOUT, stage_tiles(BITS))];
     int rows[CONSUMERS * WARPGROUP / WARP][HOPPER_GROUP]; /* a copy for each consuming warp */
     Ring<STAGES> ring;
+    std::conditional_t<BITS == 8, NarrowShared, char> narrow;
 };
 
 struct Patch {
@@ -104,10 +118,11 @@ struct RowCopier {
 };
 
 /* A warp copies 32 rows, and its first lanes ask for four bands' tiles. */
-template <typename Copier, Layout LAYOUT>
-__device__ void produce(const Product &product, int groups, Shared<LAYOUT> &shared)
+template <typename Copier, Layout LAYOUT, int BITS>
+__device__ void produce(const Product &product, int groups, Shared<LAYOUT, BITS> &shared)
 {
-    constexpr int STAGES = Shared<LAYOUT>::STAGES;
+    constexpr int STAGES = Shared<LAYOUT, BITS>::STAGES;
+    constexpr int TILES = stage_tiles(BITS);
     constexpr int COPIERS = BLOCK_BANDS / (WARPGROUP / WARP);
     const Weights &weights = product.weights;
     int my_band = warp_index() * COPIERS + lane_index();
@@ -120,22 +135,25 @@ __device__ void produce(const Product &product, int groups, Shared<LAYOUT> &shar
             break;
         }
         bool has_rows = __any_sync(ALL_LANES, row != NO_ROW);
-        Copier copier(row == NO_ROW ? 0 : (input_row(product, row) - product.input) / 2);
+        Copier copier(row == NO_ROW ? 0 : (input_row<BITS>(product, row) - product.input) / 2);
         int band = min(patch.first_band + my_band, weights.bands - 1);
         const char *tiles = band_at(weights, patch.expert, band);
 
-        for (int tile = 0; tile < weights.band_tiles; tile++, filling++) {
+        for (int tile = 0; tile < weights.band_tiles; tile += TILES, filling++) {
             shared.ring.await_empty(filling);
             if (lane_index() < COPIERS) {
                 /* A stage has room for a header, which only a run's first tile brings. */
                 int absent = tile % RUN_TILES == 0 ? 0 : header_bytes(LAYOUT);
-                shared.ring.fill_in_bulk(
-                    filling, shared.weights[filling % STAGES][my_band] + absent,
-                    tiles + tiles_bytes(LAYOUT, tile), tiles_bytes(LAYOUT, 1) - absent);
+                int bytes = TILES > 1 && tile + 1 < weights.band_tiles ? tiles_bytes(LAYOUT, 2)
+                                                                       : tiles_bytes(LAYOUT, 1);
+                shared.ring.fill_in_bulk(filling,
+                                         shared.weights[filling % STAGES][my_band] + absent,
+                                         tiles + tiles_bytes(LAYOUT, tile), bytes - absent);
             }
             if (has_rows) {
                 copier.copy(&shared.activations[filling % STAGES][warp_index() * WARP],
-                            reinterpret_cast<const uint32_t *>(product.input) + tile * PAIRS);
+                            reinterpret_cast<const uint32_t *>(product.input) +
+                                tile / TILES * PAIRS);
             }
             shared.ring.fill(filling);
         }
@@ -150,32 +168,56 @@ __device__ int consuming_warp()
     return warp_index() - WARPGROUP / WARP;
 }
 
-template <Layout LAYOUT, int ROWS>
-__device__ void multiply_patch(Sums &sums, int tiles, Shared<LAYOUT> &shared,
-                               unsigned first_filling, BandScales<LAYOUT> (&scales)[WARP_BANDS])
+/* What a warp keeps of its patch's weights. */
+template <Layout LAYOUT>
+struct Bands {
+    BandScales<LAYOUT> scales[WARP_BANDS];
+    E4m3Widener<LAYOUT> widener; /* only at 8 bits */
+};
+
+/* The four A operands of one band's stage. A second tile that is not there meets only zeros. */
+template <int BITS, Layout LAYOUT>
+__device__ void widen_stage(uint4 (&fragments)[2][2], const char *tiles, int stage,
+                            Bands<LAYOUT> &bands, int band)
 {
-    constexpr int STAGES = Shared<LAYOUT>::STAGES;
+    Tile<LAYOUT> weights[stage_tiles(BITS)];
+#pragma unroll
+    for (int i = 0; i < stage_tiles(BITS); i++) {
+        int place = stage % (RUN_TILES / stage_tiles(BITS)) * stage_tiles(BITS) + i;
+        weights[i] = read_shared_tile(tiles + i * tile_bytes(LAYOUT), place, bands.scales[band]);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        if constexpr (BITS == 16) {
+            weights[0].widen(half, fragments[half]);
+        } else {
+            bands.widener.widen(weights[half], fragments[half]);
+        }
+        pin_registers(fragments[half]);
+    }
+}
+
+template <int ROWS, Layout LAYOUT, int BITS>
+__device__ void multiply_patch(Sums &sums, int stages, Shared<LAYOUT, BITS> &shared,
+                               unsigned first_filling, Bands<LAYOUT> &bands)
+{
+    constexpr int STAGES = Shared<LAYOUT, BITS>::STAGES;
     uint4 fragments[WARP_BANDS][2][2];
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; tile++) {
-        unsigned filling = first_filling + tile;
+    for (int stage = 0; stage < stages; stage++) {
+        unsigned filling = first_filling + stage;
         shared.ring.await_full(filling);
         uint64_t rows = describe_panel(shared.activations[filling % STAGES]);
 #pragma unroll
         for (int band = 0; band < WARP_BANDS; band++) {
-            const char *stage =
+            const char *bytes =
                 shared.weights[filling % STAGES][consuming_warp() * WARP_BANDS + band];
-            Tile<LAYOUT> weights =
-                read_shared_tile(stage + header_bytes(LAYOUT), tile % RUN_TILES, scales[band]);
-#pragma unroll
-            for (int half = 0; half < 2; half++) {
-                weights.widen(half, fragments[band][half]);
-                pin_registers(fragments[band][half]);
-            }
+            widen_stage<BITS>(fragments[band], bytes + header_bytes(LAYOUT), stage, bands, band);
             wgmma_begin();
 #pragma unroll
             for (int step = 0; step < 4; step++) {
-                wgmma_wide<ROWS>(sums[band], fragments[band][step / 2][step % 2], rows + 2 * step);
+                wgmma_wide<ROWS, BITS>(sums[band], fragments[band][step / 2][step % 2],
+                                       rows + 2 * step);
             }
             wgmma_commit();
             /* With this overlap in every width, the assembler finds too few registers. */
@@ -184,7 +226,7 @@ __device__ void multiply_patch(Sums &sums, int tiles, Shared<LAYOUT> &shared,
             } else if (band == WARP_BANDS - 1) {
                 wgmma_await<0>();
             }
-            if (band == 0 && tile > 0) {
+            if (band == 0 && stage > 0) {
                 shared.ring.release(filling - 1);
             }
         }
@@ -192,7 +234,7 @@ __device__ void multiply_patch(Sums &sums, int tiles, Shared<LAYOUT> &shared,
     wgmma_await<0>();
     pin_registers(sums[0]);
     pin_registers(sums[1]);
-    shared.ring.release(first_filling + tiles - 1);
+    shared.ring.release(first_filling + stages - 1);
 }
 
 /* Calls store(row, band, finished sums) for each of a lane's rows. */
@@ -267,31 +309,53 @@ __device__ int4 load_rows(const Product &product, int groups, int group)
     return make_int4(row(0), row(1), row(2), row(3));
 }
 
-template <Layout LAYOUT>
-__device__ void open_scales(const Weights &weights, const Patch &patch,
-                            BandScales<LAYOUT> (&scales)[WARP_BANDS])
+template <int BITS, Layout LAYOUT>
+__device__ void open_bands(const Weights &weights, const Patch &patch, Bands<LAYOUT> &bands)
 {
 #pragma unroll
     for (int i = 0; i < WARP_BANDS; i++) {
         int after = min(patch.first_band + consuming_warp() * WARP_BANDS + i + 1, weights.bands);
-        scales[i].open(band_at(weights, max(patch.expert, 0), after), weights.spares);
+        bands.scales[i].open(band_at(weights, max(patch.expert, 0), after), weights.spares);
+    }
+    if (BITS == 8) {
+        bands.widener.open(weights, max(patch.expert, 0));
+    }
+}
+
+/* Starts copying the factors of a lane's four rows. They take no registers while the MMAs run. */
+__device__ void fetch_factors(const Product &product, int4 rows, float *factors)
+{
+    const int four[] = {rows.x, rows.y, rows.z, rows.w};
+    uint32_t to = shared_address(factors + 4 * lane_index());
+    for (int i = 0; i < 4; i++) {
+        if (four[i] != NO_ROW) {
+            copy_pairs<1, 0>(to + 4 * i, reinterpret_cast<const uint32_t *>(product.input_factors),
+                             input_index(product, four[i]));
+        }
     }
 }
 
 /* All that a patch needs from global memory is asked for while the one before it runs. */
-template <Layout LAYOUT>
-__device__ void consume(const Product &product, int groups, Shared<LAYOUT> &shared)
+template <Layout LAYOUT, int BITS>
+__device__ void consume(const Product &product, int groups, Shared<LAYOUT, BITS> &shared)
 {
-    int tiles = product.weights.band_tiles;
+    constexpr int ROW_UNIT = BITS == 16 ? PROMPT_ROW_UNIT : NARROW_ROW_UNIT;
+    int stages = DIVIDE_UP(product.weights.band_tiles, stage_tiles(BITS));
     int *rows = shared.rows[consuming_warp()];
     Patch next = find_patch(product, groups, blockIdx.x);
     int4 next_rows = load_rows(product, groups, next.group);
-    BandScales<LAYOUT> scales[WARP_BANDS];
-    open_scales(product.weights, next, scales);
+    Bands<LAYOUT> bands;
+    if constexpr (BITS == 8) {
+        bands.widener.table = &shared.narrow.table;
+    }
+    open_bands<BITS>(product.weights, next, bands);
     unsigned filling = 0;
-    for (int index = blockIdx.x; next.expert != NO_EXPERT; filling += tiles) {
+    for (int index = blockIdx.x; next.expert != NO_EXPERT; filling += stages) {
         __syncwarp();
         reinterpret_cast<int4 *>(rows)[lane_index()] = next_rows;
+        if constexpr (BITS == 8) {
+            fetch_factors(product, next_rows, shared.narrow.factors[consuming_warp()]);
+        }
         int count = 4 * __popc(__ballot_sync(ALL_LANES, next_rows.x != NO_ROW));
         Finish finishes[WARP_BANDS];
 #pragma unroll
@@ -304,25 +368,35 @@ __device__ void consume(const Product &product, int groups, Shared<LAYOUT> &shar
         next_rows = load_rows(product, groups, next.group);
 
         Sums sums = {};
-        with_rows_rounded<PROMPT_ROW_UNIT, HOPPER_GROUP>(count, [&](auto rounded) {
-            multiply_patch<LAYOUT, decltype(rounded)::value>(sums, tiles, shared, filling, scales);
+        with_rows_rounded<ROW_UNIT, HOPPER_GROUP>(count, [&](auto rounded) {
+            multiply_patch<decltype(rounded)::value>(sums, stages, shared, filling, bands);
         });
-        open_scales(product.weights, next, scales);
+        if constexpr (BITS == 8) {
+            const float *factors = shared.narrow.factors[consuming_warp()];
+            float of_weights = bands.widener.factor();
+            finish_copies();
+            __syncwarp();
+            scale_sums(sums, [&](int member) { return factors[member] * of_weights; });
+        }
+        open_bands<BITS>(product.weights, next, bands);
         __syncwarp();
         store_patch(product, sums, finishes, rows);
     }
 }
 
-template <Layout LAYOUT>
+template <Layout LAYOUT, int BITS>
 __device__ void run_block(const Product &product, int groups)
 {
     extern __shared__ __align__(PANEL_ALIGNMENT) uint4 panels[];
-    auto &shared = *reinterpret_cast<Shared<LAYOUT> *>(panels);
+    auto &shared = *reinterpret_cast<Shared<LAYOUT, BITS> *>(panels);
+    if constexpr (BITS == 8) {
+        shared.narrow.table.fill(LAYOUT);
+    }
     shared.ring.open(BLOCK_BANDS);
     wait_for_input();
     if (consumer_index() < 0) {
         become_producer();
-        if (product.input_in_panels) {
+        if (BITS == 8 || product.input_in_panels) {
             produce<RowCopier<4>>(product, groups, shared);
         } else {
             produce<RowCopier<1>>(product, groups, shared);
@@ -333,11 +407,11 @@ __device__ void run_block(const Product &product, int groups)
     }
 }
 
-template <Layout LAYOUT>
+template <Layout LAYOUT, int BITS>
 __global__ void __launch_bounds__(HOPPER_THREADS, 1)
     hopper_kernel(const __grid_constant__ Product product, int groups)
 {
-    HOPPER_ONLY(run_block<LAYOUT>(product, groups));
+    HOPPER_ONLY(run_block<LAYOUT, BITS>(product, groups));
 }
 
 } // namespace
@@ -346,10 +420,11 @@ void multiply_hopper(CudaDevice *gpu, const Product &product)
 {
     int groups = group_count(product, HOPPER_GROUP);
     int patches = groups * DIVIDE_UP(product.weights.bands, BLOCK_BANDS);
-    AllLayouts::with(product.weights.layout, [&](auto layout) {
+    with_operands<false>(product, [&](auto layout, auto bits) {
+        constexpr int BITS = decltype(bits)::value;
         constexpr Layout LAYOUT = decltype(layout)::value;
         Grid grid = {dim3(MIN(patches, gpu->multiprocessors)), HOPPER_THREADS,
-                     sizeof(Shared<LAYOUT>)};
-        launch(gpu, hopper_kernel<LAYOUT>, grid, product, groups);
+                     sizeof(Shared<LAYOUT, BITS>)};
+        launch(gpu, hopper_kernel<LAYOUT, BITS>, grid, product, groups);
     });
 }

@@ -3,13 +3,17 @@
  * A block of four warps takes a group of 64 rows, less its empty blocks of 16. Each warp has bands
  * of its own, four of FP4 or else two, which go straight to its registers one tile ahead of
  * their use, and each widened fragment serves eight MMAs. The rows' activations pass through a ring
- * of stages in shared memory. A sum runs over all the columns in order, with no split. */
+ * of stages in shared memory. A sum runs over all the columns in order, with no split.
+ *
+ * With rows of 8 or 4 bits (see narrow.cuh), a stage is two tiles. */
 #include "kernels/cuda/feeder.cuh"
+#include "kernels/cuda/narrow_mma.cuh"
 
 namespace
 {
 
 constexpr int STAGES = 4;
+constexpr int NARROW_ROW_UNIT = 32;
 
 struct Shared {
     InputTile<PROMPT_GROUP> stages[STAGES];
@@ -25,22 +29,23 @@ __device__ int my_first_band()
     return (blockIdx.x * FED_WARPS + warp_index()) * BANDS;
 }
 
-template <Layout LAYOUT, int BANDS, int ROWS>
+template <Layout LAYOUT, int BITS, int BANDS, int ROWS>
 __device__ void multiply_group(Sums<BANDS> &sums, const Product &product, int expert,
-                               Shared &shared)
+                               Shared &shared, const E4m3Widener<LAYOUT> &widener)
 {
+    constexpr int TILES = stage_tiles(BITS);
     const Weights &weights = product.weights;
     int tiles = weights.band_tiles;
     int first_band = my_first_band<BANDS>();
-    Feeder<ROWS> feeder(product, shared.rows);
-    auto feed = [&](int tile) {
-        if (tile < tiles) {
-            feeder.fetch(shared.stages[tile % STAGES], tile);
+    Feeder<ROWS, BITS> feeder(product, shared.rows);
+    auto feed = [&](int stage) {
+        if (stage * TILES < tiles) {
+            feeder.fetch(shared.stages[stage % STAGES], stage);
         }
         commit_copies();
     };
-    for (int tile = 0; tile < STAGES - 1; tile++) {
-        feed(tile);
+    for (int stage = 0; stage < STAGES - 1; stage++) {
+        feed(stage);
     }
     const char *bands[BANDS] = {};
     BandScales<LAYOUT> scales[BANDS];
@@ -65,27 +70,55 @@ __device__ void multiply_group(Sums<BANDS> &sums, const Product &product, int ex
             scales[band].give(current[band], tile % RUN_TILES);
             load(band, min(tile + 1, tiles - 1));
         }
-        await_copies<STAGES - 2>();
-        feed(tile + STAGES - 1);
-        multiply_tile<ROWS / MMA_ROWS>(sums, current, shared.stages[tile % STAGES]);
+        if (tile % TILES == 0) {
+            await_copies<STAGES - 2>();
+            feed(tile / TILES + STAGES - 1);
+        }
+        auto &inputs = shared.stages[tile / TILES % STAGES];
+        auto narrow_inputs = [&](int column) { return inputs(column, tile % TILES); };
+        if constexpr (BITS == 16) {
+            multiply_tile<ROWS / MMA_ROWS>(sums, current, inputs);
+        } else if constexpr (BITS == 8) {
+            multiply_e4m3<ROWS / MMA_ROWS>(sums, current, widener, narrow_inputs);
+        } else {
+            multiply_nvfp4<ROWS / MMA_ROWS>(sums, current, narrow_inputs);
+        }
     }
 }
 
-template <Layout LAYOUT, int BANDS>
+template <Layout LAYOUT, int BITS, int BANDS>
 __global__ void __launch_bounds__(FED_THREADS, 2)
     prompt_kernel(const __grid_constant__ Product product)
 {
     __shared__ Shared shared;
+    E4m3Widener<LAYOUT> widener = {};
+    if constexpr (BITS == 8) {
+        __shared__ MagnitudeTable table;
+        table.fill(LAYOUT);
+        widener.table = &table;
+    }
     wait_for_input();
     int expert = group_expert(product, blockIdx.y, PROMPT_GROUP);
     int count = list_rows(product, blockIdx.y, shared.rows);
     if (expert == NO_EXPERT) {
         return;
     }
+    if (BITS == 8) {
+        widener.open(product.weights, expert);
+    }
     Sums<BANDS> sums = {};
-    with_rows_rounded<PROMPT_ROW_UNIT, PROMPT_GROUP>(count, [&](auto rounded) {
-        multiply_group<LAYOUT, BANDS, rounded.value>(sums, product, expert, shared);
+    constexpr int ROW_UNIT = BITS == 16 ? PROMPT_ROW_UNIT : NARROW_ROW_UNIT;
+    with_rows_rounded<ROW_UNIT, PROMPT_GROUP>(count, [&](auto rounded) {
+        multiply_group<LAYOUT, BITS, BANDS, rounded.value>(sums, product, expert, shared, widener);
     });
+    if constexpr (BITS < 16) {
+        float of_weights = BITS == 8 ? widener.factor() : 1 / WIDENED_FACTOR;
+        scale_sums(sums, [&](int member) {
+            int row = shared.rows[member];
+            return row == NO_ROW ? 0
+                                 : product.input_factors[input_index(product, row)] * of_weights;
+        });
+    }
     Finish finishes[BANDS];
 #pragma unroll
     for (int band = 0; band < BANDS; band++) {
@@ -98,11 +131,12 @@ __global__ void __launch_bounds__(FED_THREADS, 2)
 
 void multiply_prompt(CudaDevice *gpu, const Product &product)
 {
-    AllLayouts::with(product.weights.layout, [&](auto layout) {
+    with_operands<true>(product, [&](auto layout, auto bits) {
         constexpr Layout LAYOUT = decltype(layout)::value;
         constexpr int BANDS = holds_fp4(LAYOUT) ? 4 : 2;
         dim3 blocks(DIVIDE_UP(product.weights.bands, FED_WARPS * BANDS),
                     group_count(product, PROMPT_GROUP));
-        launch(gpu, prompt_kernel<LAYOUT, BANDS>, {blocks, FED_THREADS, 0}, product);
+        launch(gpu, prompt_kernel<LAYOUT, decltype(bits)::value, BANDS>, {blocks, FED_THREADS, 0},
+               product);
     });
 }

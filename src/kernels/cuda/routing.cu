@@ -163,7 +163,8 @@ Routing plan_routing(Scratch *scratch, const MoeOp *op, RowRange rows)
     int pairs = rows.capacity * op->top_k;
     int fair_share = DIVIDE_UP(pairs, routing.experts);
     Groups &groups = routing.groups;
-    int prompt_size = scratch->gpu->has_wgmma ? HOPPER_GROUP : PROMPT_GROUP;
+    int prompt_size =
+        scratch->gpu->has_wgmma && op->narrowing.bits != 4 ? HOPPER_GROUP : PROMPT_GROUP;
     groups.size =
         rows.prompt ? prompt_size : generated_group_size(MIN(rows.capacity, 2 * fair_share));
     int used = MIN(routing.experts, pairs);
