@@ -92,7 +92,8 @@ LAYOUT_INLINE int band_bytes(Layout layout, int tiles)
     return tiles_bytes(layout, tiles) + (is_compressed(layout) ? BAND_ROWS : 0);
 }
 
-/* A matrix's memory holds its bands, its spare records of exceptions, then its factors. */
+/* A matrix's memory holds its bands, its spare records of exceptions, its factors, and in FP4 each
+ * expert's largest block scale. */
 typedef struct {
     Layout layout;
     int bands; /* of one expert */
@@ -111,15 +112,13 @@ static inline MatrixPlan plan_matrix_as(const MatrixShape *shape, Layout layout)
         .bands = DIVIDE_UP(matrix_rows(shape), BAND_ROWS),
         .band_tiles = shape->columns / TILE_COLUMNS,
     };
-    /* In FP4, the parts' factors are followed by the expert's largest block scale. */
-    plan.factors_an_expert =
-        layout == LAYOUT_FP8 ? plan.bands * BAND_ROWS : MATRIX_MAX_PARTS + holds_fp4(layout);
+    plan.factors_an_expert = layout == LAYOUT_FP8 ? plan.bands * BAND_ROWS : MATRIX_MAX_PARTS;
     plan.bands_bytes = experts * plan.bands * band_bytes(layout, plan.band_tiles);
     if (is_compressed(layout)) {
         plan.records = 1 + DIVIDE_UP(shape->scale_exceptions, RECORD_EXCEPTIONS);
     }
     plan.bytes = plan.bands_bytes + plan.records * RECORD_BYTES +
-                 experts * plan.factors_an_expert * sizeof(float);
+                 experts * (plan.factors_an_expert + holds_fp4(layout)) * sizeof(float);
     return plan;
 }
 

@@ -1,8 +1,11 @@
 /* Making matrices, and repacking a checkpoint's rows into their tiles (see tiles.cuh). */
 #include <stdlib.h>
 
-#include "kernels/cuda/narrow.cuh"
 #include "kernels/cuda/packing.cuh"
+
+extern "C" {
+#include "kernels/narrow.h"
+}
 
 namespace
 {
@@ -95,7 +98,7 @@ __global__ void pack_kernel(Weights weights, StoredRows stored, Placement placem
     Share share = {layout, tile, lane_owning(row, column), row % 2, stored_row, column};
     if (holds_fp4(layout)) {
         pack_fp4(share, stored, element);
-        raise_largest_scale(largest_scale_at(weights, placement.expert), stored, element);
+        raise_largest_scale(&weights.largest_scales[placement.expert], stored, element);
     } else if (layout != LAYOUT_BF16) {
         pack_fp8(share, stored, element);
     } else {
@@ -266,6 +269,7 @@ Matrix *cuda_matrix_create(Device *device, const MatrixShape *shape, Error *erro
     }
     weights.spares = reinterpret_cast<Record *>(weights.tiles + plan.bands_bytes);
     weights.factors = reinterpret_cast<float *>(weights.spares + plan.records);
+    weights.largest_scales = weights.factors + shape->experts * plan.factors_an_expert;
 
     auto *matrix = static_cast<CudaMatrix *>(memory_new(1, sizeof(CudaMatrix)));
     *matrix = {{*shape, plan.bytes}, weights};

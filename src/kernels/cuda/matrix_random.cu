@@ -75,10 +75,10 @@ __global__ void randomize_kernel(Weights weights, int experts, uint64_t seed, fl
     for (size_t i = first; i < static_cast<size_t>(experts) * weights.factors_an_expert;
          i += stride) {
         weights.factors[i] = is_bf16 ? 1.0F : factor;
-        if (holds_fp4(weights.layout) && i % weights.factors_an_expert == MATRIX_MAX_PARTS) {
-            weights.factors[i] =
-                holds_nvfp4(weights.layout) ? 1.875F : 2.0F; /* the largest scale */
-        }
+    }
+    for (size_t i = first; holds_fp4(weights.layout) && i < static_cast<size_t>(experts);
+         i += stride) {
+        weights.largest_scales[i] = holds_nvfp4(weights.layout) ? 1.875F : 2.0F;
     }
 }
 

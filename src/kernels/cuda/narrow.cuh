@@ -128,7 +128,7 @@ struct E4m3Widener {
 
     __device__ void open(const Weights &weights, int expert)
     {
-        largest_scale = *largest_scale_at(weights, expert);
+        largest_scale = weights.largest_scales[expert];
     }
 
     /* What sums are multiplied by, beside their Finish and their row's factor. */

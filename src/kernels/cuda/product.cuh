@@ -131,12 +131,6 @@ struct ExpertScales {
 /* narrow.cu. Replaces the input of a product of prompt rows with a narrow one in scratch. */
 void narrow_input(Scratch *scratch, Product *product, Narrowing narrowing, ExpertScales by_expert);
 
-/* Of an FP4 matrix: the largest of an expert's block scales. */
-__device__ inline float *largest_scale_at(const Weights &weights, int expert)
-{
-    return weights.factors + expert * weights.factors_an_expert + MATRIX_MAX_PARTS;
-}
-
 __host__ __device__ inline bool is_routed(const Product &product)
 {
     return product.groups.size > 0;

@@ -38,6 +38,7 @@ struct Weights {
     Record *spares;
     /* [expert][factors_an_expert]: each part's global scale, or in LAYOUT_FP8 each row's. */
     float *factors;
+    float *largest_scales; /* [expert], only in FP4 */
     int factors_an_expert;
     Layout layout;
     int bands;
