@@ -13,10 +13,11 @@
 #include "engine/runtime.h"
 #include "kernels/device.h"
 #include "model/config.h"
+#include "model/load_dummy.h"
 
-#define USAGE                                                                                 \
-    "usage: time_ops [--mxfp4] [--prefill-8 | --prefill-4] [--portable-kernels] CONFIG.json " \
-    "auto|cpu|cuda TOKENS..."
+#define USAGE                                                                             \
+    "usage: time_ops [--mxfp4] [--csf] [--prefill-8 | --prefill-4] [--portable-kernels] " \
+    "CONFIG.json auto|cpu|cuda TOKENS..."
 #define TIMED_SECONDS 0.1
 #define NORM_EPSILON 1e-6F
 #define INPUT_SCALE (8.0F / (6 * 448))
@@ -56,6 +57,7 @@ typedef struct {
     Device *device;
     Format format;
     Narrowing narrowing;
+    bool csf;
     bool portable;
     Random random;
     Matrix *matrices[4 * MAX_SETS];
@@ -171,6 +173,10 @@ static Subject make_moe(Bench *bench, const Sizes *sizes, int rows)
     MatrixShape router = {FORMAT_BF16, 1, hidden, 1, {sizes->experts}, .gated = false};
     MatrixShape gate_up = {bench->format, sizes->experts, hidden, 2, {width, width}, .gated = true};
     MatrixShape down = {bench->format, sizes->experts, width, 1, {hidden}, .gated = false};
+    if (bench->csf) {
+        load_dummy_compress(&gate_up);
+        load_dummy_compress(&down);
+    }
     Subject subject = {.name = "moe", .routed = true};
     subject.output = zero_rows(bench, rows, hidden, FORMAT_F32);
     MoeOp op = {
@@ -198,7 +204,8 @@ static Subject make_linear(Bench *bench, const Sizes *sizes, int rows)
 {
     Format format = bench->device->activation_format;
     MatrixShape qkv = {
-        bench->format, 1, sizes->hidden, 3, {sizes->queries, sizes->keys, sizes->keys}, false,
+        bench->format,  1, sizes->hidden, 3, {sizes->queries, sizes->keys, sizes->keys},
+        .gated = false,
     };
     Subject subject = {.name = "linear"};
     subject.output = zero_rows(bench, rows, matrix_rows(&qkv), format);
@@ -355,6 +362,8 @@ static void read_flag(Bench *bench, const char *flag)
 {
     if (strcmp(flag, "--mxfp4") == 0) {
         bench->format = FORMAT_MXFP4;
+    } else if (strcmp(flag, "--csf") == 0) {
+        bench->csf = true;
     } else if (strcmp(flag, "--prefill-8") == 0) {
         bench->narrowing.bits = 8;
     } else if (strcmp(flag, "--prefill-4") == 0) {

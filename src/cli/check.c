@@ -18,7 +18,7 @@ int command_check(const Options *options)
 {
     Error error = {0};
     DeviceOptions device;
-    Check check = {.only = options->op_filter, .print = print_lines};
+    Check check = {.only = options->op_filter, .quick = options->quick_check, .print = print_lines};
     CheckTally tally;
     bool ok = runtime_device_options(&options->runtime, &device, &error) &&
               check_open_subjects(&check, device.kind, device.threads, &error) &&

@@ -117,6 +117,9 @@ const Flag FLAGS[] = {
     {"--json", NULL, "Print JSON in place of the table",
      BENCH | EVAL | INSPECT, .field = FIELD(json)},
 
+    {"--quick", NULL, "Compare with the reference alone, and not one batching with another",
+     CHECK, .field = FIELD(quick_check)},
+
     {"--device-memory", "SIZE", "Plan for a GPU of this size, in place of this machine's device",
      INSPECT, FIELD(device_memory), .value = {.read = value_bytes}},
 

@@ -97,6 +97,7 @@ struct Options {
     TextList module_formats;
     size_t device_memory;  /* inspect: 0 if not given */
     const char *op_filter; /* check: only ops whose name holds this; or NULL */
+    bool quick_check;
     bool json;
     const char *config_file;
     bool print_config;

@@ -17,6 +17,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "model/load.h"
+#include "model/load_dummy.h"
 
 #define BRANCHES_SIZE 0.5F  /* of all branches' outputs together */
 #define QUERY_KEY_SIZE 2.0F /* attention scores have its square as their deviation */
@@ -108,7 +109,7 @@ static uint64_t stored_bytes(const MatrixShape *shape)
            format_scale_bytes(shape->format, elements);
 }
 
-static void compress_scales(MatrixShape *shape)
+void load_dummy_compress(MatrixShape *shape)
 {
     double rate = shape->format == FORMAT_NVFP4 ? NVFP4_EXCEPTION_RATE : MXFP4_EXCEPTION_RATE;
     size_t scales = format_scale_bytes(shape->format, matrix_elements(shape));
@@ -128,7 +129,7 @@ static bool fill_weight(const Load *load, Weight *weight, uint64_t seed, Error *
         }
     }
     if (load->recipe->says_csf && weight->spec.experts > 0 && format_is_fp4(weight->shape.format)) {
-        compress_scales(&weight->shape);
+        load_dummy_compress(&weight->shape);
     }
     float deviation = deviation_of(load->blueprint, weight);
     return load_create_matrix(load, weight, error) &&

@@ -469,11 +469,42 @@ static void every_fault_is_found(void **state)
     }
 }
 
+static bool passes_quickly(void (*linear)(Device *, const LinearOp *))
+{
+    Error error;
+    Device *device = reference_open(&error);
+    Ops ops = *device->ops;
+    ops.linear = linear;
+    device->ops = &ops;
+    Buffer report = {0};
+    Check check = {
+        .subjects = {{"faulty", {device, device, device}, false, CHECK_MEDIUM}},
+        .subject_count = 1,
+        .only = PLAIN_LINEAR,
+        .quick = true,
+        .print = collect,
+        .context = &report,
+    };
+    CheckTally tally;
+    assert_ok(check_run(&check, &tally, &error), error);
+    check_close_subjects(&check);
+    buffer_free(&report);
+    return tally.passed == 1;
+}
+
+static void a_quick_check_judges_accuracy_alone(void **state)
+{
+    (void)state;
+    assert_false(passes_quickly(linear_off_in_one_element));
+    assert_true(passes_quickly(linear_rounding_by_batch));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_cpu_back_ends_pass),
         cmocka_unit_test(every_fault_is_found),
+        cmocka_unit_test(a_quick_check_judges_accuracy_alone),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -237,7 +237,8 @@ static bool run_case(const Check *check, const Case *ready, CheckTally *tally, E
     for (int i = 0; i < check->subject_count; i++) {
         if (can_run(&check->subjects[i], &ready->trial)) {
             Buffer lines = {0};
-            bool passed = judge_case(&check->subjects[i], &ready->trial, &ready->truth, &lines);
+            bool passed = judge_case(&check->subjects[i], &ready->trial, &ready->truth,
+                                     !check->quick, &lines);
             check->print(check->context, lines.data);
             buffer_free(&lines);
             tally->passed += passed;

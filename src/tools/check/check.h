@@ -36,6 +36,7 @@ typedef struct {
     int subject_count;
     int threads;      /* for the reference's work; 0 is every core */
     const char *only; /* runs the cases whose names contain one of "A|B"; NULL runs all */
+    bool quick;       /* each case runs batched, and is not regrouped */
     /* Gets the report as it grows, in whole lines. */
     void (*print)(void *context, const char *lines);
     void *context;

@@ -102,7 +102,7 @@ static void judge_invariance(Verdict *verdict)
     }
 }
 
-bool judge_case(const CheckSubject *subject, const Trial *trial, const Results *truth,
+bool judge_case(const CheckSubject *subject, const Trial *trial, const Results *truth, bool regroup,
                 Buffer *report)
 {
     Verdict verdict = {
@@ -113,7 +113,9 @@ bool judge_case(const CheckSubject *subject, const Trial *trial, const Results *
     };
     if (run_grouping(&verdict, GROUPING_BATCHED, &verdict.batched)) {
         judge_accuracy(&verdict, truth);
-        judge_invariance(&verdict);
+        if (regroup) {
+            judge_invariance(&verdict);
+        }
     }
     bool passed = verdict.details.size == 0;
     buffer_printf(report, "%-4s %-13s %-68s %7.1e %7.1e %8.2f\n%s", passed ? "ok" : "FAIL",

@@ -4,5 +4,5 @@
 #include "tools/check/rig.h"
 
 /* Adds the case's lines to the report. True if it passes. */
-bool judge_case(const CheckSubject *subject, const Trial *trial, const Results *truth,
+bool judge_case(const CheckSubject *subject, const Trial *trial, const Results *truth, bool regroup,
                 Buffer *report);

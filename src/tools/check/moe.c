@@ -86,6 +86,10 @@ static const MoeCase cases[] = {
     {CHECK_MEDIUM, FORMAT_NVFP4, FORMAT_BF16, 6, 2, 576, 256, .features = ADDED | COMPRESSED},
     {CHECK_MEDIUM, FORMAT_MXFP4, FORMAT_BF16, 20, 3, 320, 192, .features = COMPRESSED},
     {CHECK_HUGE, FORMAT_NVFP4, FORMAT_BF16, 3, 1, 4352, 192, .features = COMPRESSED},
+    {CHECK_HUGE, FORMAT_NVFP4, FORMAT_BF16, 6, 2, 576, 256, .features = COMPRESSED | PREFILL_8},
+    {CHECK_HUGE, FORMAT_MXFP4, FORMAT_BF16, 6, 2, 320, 192, .features = COMPRESSED | PREFILL_8},
+    {CHECK_HUGE, FORMAT_NVFP4, FORMAT_BF16, 6, 3, 320, 192,
+     .features = UNNORMED | COMPRESSED | PREFILL_4},
 };
 
 static bool describe(Trial *trial, int index)
