@@ -13,6 +13,8 @@ enum {
     WARPGROUP = 4 * WARP,
     CONSUMERS = 2,
     HOPPER_THREADS = (1 + CONSUMERS) * WARPGROUP,
+    HOPPER_REGISTERS = 168, /* that a thread starts with */
+    USUAL_PRODUCER_REGISTERS = 72,
     PANEL_ALIGNMENT = 1024, /* eight rows of 128 bytes, over which the shuffle of chunks repeats */
 };
 
@@ -29,14 +31,17 @@ __device__ inline int consumer_index()
     return __shfl_sync(ALL_LANES, static_cast<int>(threadIdx.x / WARPGROUP), 0) - 1;
 }
 
+template <int PRODUCER_REGISTERS = USUAL_PRODUCER_REGISTERS>
 __device__ inline void become_producer()
 {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(PRODUCER_REGISTERS));
 }
 
+template <int PRODUCER_REGISTERS = USUAL_PRODUCER_REGISTERS>
 __device__ inline void become_consumer()
 {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    constexpr int REGISTERS = ((1 + CONSUMERS) * HOPPER_REGISTERS - PRODUCER_REGISTERS) / CONSUMERS;
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(REGISTERS));
 }
 
 __device__ inline void arrive(uint64_t *barrier)
@@ -101,9 +106,32 @@ __device__ inline void finish_copies()
     asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-__device__ inline void add_in_memory(float *to, float2 pair)
+/* Stores to global memory. Given an `if`, the compiler would branch around the value's arithmetic.
+ */
+#define IF_WANTED(instruction) \
+    "{\n.reg .pred wanted;\nsetp.ne.u32 wanted, %0, 0;\n@wanted " instruction ";\n}"
+
+__device__ inline void store_if(uint32_t wanted, Bf16 *to, Bf16 value)
 {
-    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(to), "f"(pair.x), "f"(pair.y));
+    asm volatile(IF_WANTED("st.global.b16 [%1], %2")::"r"(wanted), "l"(to),
+                 "h"(__bfloat16_as_ushort(value)));
+}
+
+__device__ inline void store_if(uint32_t wanted, Bf16 *to, uint32_t pair)
+{
+    asm volatile(IF_WANTED("st.global.b32 [%1], %2")::"r"(wanted), "l"(to), "r"(pair));
+}
+
+__device__ inline void store_if(uint32_t wanted, float *to, float2 pair)
+{
+    asm volatile(IF_WANTED("st.global.v2.f32 [%1], {%2, %3}")::"r"(wanted), "l"(to), "f"(pair.x),
+                 "f"(pair.y));
+}
+
+__device__ inline void add_if(uint32_t wanted, float *to, float2 pair)
+{
+    asm volatile(IF_WANTED("red.global.add.v2.f32 [%1], {%2, %3}")::"r"(wanted), "l"(to),
+                 "f"(pair.x), "f"(pair.y));
 }
 
 /* An operand in shared memory: rows of 128 bytes, whose chunk c lies at c ^ (row % 8). `start` is

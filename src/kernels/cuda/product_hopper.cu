@@ -31,7 +31,7 @@ constexpr int NARROW_STAGES = 6;
 
 struct NarrowShared {
     MagnitudeTable table;
-    float factors[CONSUMERS * WARPGROUP / WARP][HOPPER_GROUP]; /* of the rows */
+    float factors[NARROW_STAGES][HOPPER_GROUP]; /* of the rows; with a patch's last stage */
 };
 
 template <Layout LAYOUT, int BITS>
@@ -135,12 +135,16 @@ __device__ void produce(const Product &product, int groups, Shared<LAYOUT, BITS>
             break;
         }
         bool has_rows = __any_sync(ALL_LANES, row != NO_ROW);
-        Copier copier(row == NO_ROW ? 0 : (input_row<BITS>(product, row) - product.input) / 2);
+        uint32_t source = row == NO_ROW ? 0 : input_index(product, row);
+        Copier copier(source * DIVIDE_UP(weights.band_tiles, TILES) * PAIRS);
         int band = min(patch.first_band + my_band, weights.bands - 1);
         const char *tiles = band_at(weights, patch.expert, band);
 
         for (int tile = 0; tile < weights.band_tiles; tile += TILES, filling++) {
             shared.ring.await_empty(filling);
+            /* The ring has seen to this already, but racecheck cannot always follow it. */
+            commit_copies();
+            await_own_copies<STAGES - 1>();
             if (lane_index() < COPIERS) {
                 /* A stage has room for a header, which only a run's first tile brings. */
                 int absent = tile % RUN_TILES == 0 ? 0 : header_bytes(LAYOUT);
@@ -154,6 +158,14 @@ __device__ void produce(const Product &product, int groups, Shared<LAYOUT, BITS>
                 copier.copy(&shared.activations[filling % STAGES][warp_index() * WARP],
                             reinterpret_cast<const uint32_t *>(product.input) +
                                 tile / TILES * PAIRS);
+            }
+            if constexpr (BITS == 8) {
+                if (tile + TILES >= weights.band_tiles) {
+                    float *factor = &shared.narrow.factors[filling % STAGES][threadIdx.x];
+                    copy_pairs<1, 0>(shared_address(factor),
+                                     reinterpret_cast<const uint32_t *>(product.input_factors),
+                                     source);
+                }
             }
             shared.ring.fill(filling);
         }
@@ -175,44 +187,82 @@ struct Bands {
     E4m3Widener<LAYOUT> widener; /* only at 8 bits */
 };
 
-/* The four A operands of one band's stage. A second tile that is not there meets only zeros. */
-template <int BITS, Layout LAYOUT>
-__device__ void widen_stage(uint4 (&fragments)[2][2], const char *tiles, int stage,
-                            Bands<LAYOUT> &bands, int band)
-{
-    Tile<LAYOUT> weights[stage_tiles(BITS)];
-#pragma unroll
-    for (int i = 0; i < stage_tiles(BITS); i++) {
-        int place = stage % (RUN_TILES / stage_tiles(BITS)) * stage_tiles(BITS) + i;
-        weights[i] = read_shared_tile(tiles + i * tile_bytes(LAYOUT), place, bands.scales[band]);
-    }
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        if constexpr (BITS == 16) {
-            weights[0].widen(half, fragments[half]);
-        } else {
-            bands.widener.widen(weights[half], fragments[half]);
-        }
-        pin_registers(fragments[half]);
-    }
-}
+/* A lane's share of one band's stage. A second tile that is not there meets only zeros. */
+template <Layout LAYOUT, int BITS>
+struct BandStage {
+    static constexpr int TILES = stage_tiles(BITS);
+    Tile<LAYOUT> tiles[TILES];
 
+    __device__ static int place(int stage, int tile)
+    {
+        return stage % (RUN_TILES / TILES) * TILES + tile;
+    }
+
+    __device__ void load(const char *bytes, int stage, BandScales<LAYOUT> &scales)
+    {
+#pragma unroll
+        for (int i = 0; i < TILES; i++) {
+            const char *tile = bytes + header_bytes(LAYOUT) + i * tile_bytes(LAYOUT);
+            scales.load(tile, place(stage, i));
+            tiles[i].load_shared(tile);
+        }
+    }
+
+    /* Into its four A operands. */
+    __device__ void widen(uint4 (&fragments)[2][2], int stage, Bands<LAYOUT> &bands, int band)
+    {
+#pragma unroll
+        for (int i = 0; i < TILES; i++) {
+            bands.scales[band].give(tiles[i], place(stage, i));
+        }
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            if constexpr (BITS == 16) {
+                tiles[0].widen(half, fragments[half]);
+            } else {
+                bands.widener.widen(tiles[half], fragments[half]);
+            }
+            pin_registers(fragments[half]);
+        }
+    }
+};
+
+/* The caller must release the last stage. */
 template <int ROWS, Layout LAYOUT, int BITS>
 __device__ void multiply_patch(Sums &sums, int stages, Shared<LAYOUT, BITS> &shared,
                                unsigned first_filling, Bands<LAYOUT> &bands)
 {
     constexpr int STAGES = Shared<LAYOUT, BITS>::STAGES;
+    /* The MMAs keep shared memory busy, so a load goes before them if its registers allow. */
+    constexpr bool LOADS_AHEAD = holds_fp4(LAYOUT);
+    BandStage<LAYOUT, BITS> weights;
+    auto load = [&](int stage, int band) {
+        unsigned filling = first_filling + stage;
+        if (band == 0) {
+            shared.ring.await_full(filling);
+        }
+        weights.load(shared.weights[filling % STAGES][consuming_warp() * WARP_BANDS + band], stage,
+                     bands.scales[band]);
+    };
+    if (LOADS_AHEAD) {
+        load(0, 0);
+    }
     uint4 fragments[WARP_BANDS][2][2];
 #pragma unroll 1
     for (int stage = 0; stage < stages; stage++) {
         unsigned filling = first_filling + stage;
-        shared.ring.await_full(filling);
         uint64_t rows = describe_panel(shared.activations[filling % STAGES]);
 #pragma unroll
         for (int band = 0; band < WARP_BANDS; band++) {
-            const char *bytes =
-                shared.weights[filling % STAGES][consuming_warp() * WARP_BANDS + band];
-            widen_stage<BITS>(fragments[band], bytes + header_bytes(LAYOUT), stage, bands, band);
+            if (!LOADS_AHEAD) {
+                load(stage, band);
+            }
+            weights.widen(fragments[band], stage, bands, band);
+            if (LOADS_AHEAD && band + 1 < WARP_BANDS) {
+                load(stage, band + 1);
+            } else if (LOADS_AHEAD && stage + 1 < stages) {
+                load(stage + 1, 0);
+            }
             wgmma_begin();
 #pragma unroll
             for (int step = 0; step < 4; step++) {
@@ -234,7 +284,6 @@ __device__ void multiply_patch(Sums &sums, int stages, Shared<LAYOUT, BITS> &sha
     wgmma_await<0>();
     pin_registers(sums[0]);
     pin_registers(sums[1]);
-    shared.ring.release(first_filling + stages - 1);
 }
 
 /* Calls store(row, band, finished sums) for each of a lane's rows. */
@@ -256,26 +305,41 @@ __device__ void for_each_sum(const Sums &sums, const Finish (&finishes)[WARP_BAN
     }
 }
 
-/* As store_sums() does, but with one address for both bands. An addition is left to L2, so that no
- * load is waited for. Each output gets one, so their order cannot matter. */
+/* One column of the output, in which a row's address takes one instruction. */
+template <typename T>
+struct OutputColumn {
+    char *top;
+    uint32_t row_bytes;
+
+    __device__ OutputColumn(const Product &product, int column)
+        : top(reinterpret_cast<char *>(output_at<T>(product, 0, column))),
+          row_bytes(product.output.rows.width * sizeof(T))
+    {
+        asm("" : "+l"(top), "+r"(row_bytes));
+    }
+
+    __device__ T *operator[](uint32_t row) const
+    {
+        return reinterpret_cast<T *>(top + size_t{row} * row_bytes);
+    }
+};
+
+/* As store_sums() does, but with one address for both bands, and no branch, so that the work on
+ * several outputs overlaps. An addition is left to L2, so that no load is waited for. Each output
+ * gets one, so their order cannot matter. */
 __device__ void store_patch(const Product &product, const Sums &sums,
                             const Finish (&finishes)[WARP_BANDS], const int *rows)
 {
     int width = product.weights.output_width;
     int column = finishes[0].column;
     const bool inside[WARP_BANDS] = {column < width, finishes[1].column < width};
-    auto for_each = [&](auto store) {
-        for_each_sum(sums, finishes, rows, [&](int row, int band, float2 sum) {
-            if (row != NO_ROW && inside[band]) {
-                store(row, band, sum);
-            }
-        });
-    };
+    auto wanted = [&](int row, int band) { return row != NO_ROW && inside[band]; };
+    auto for_each = [&](auto store) { for_each_sum(sums, finishes, rows, store); };
     if (product.weights.gated) {
-        int place = product.output_in_panels ? panel_column(column) : column;
+        OutputColumn<Bf16> to(product, product.output_in_panels ? panel_column(column) : column);
         int step = product.output_in_panels ? panel_column(BAND_ROWS / 2) : BAND_ROWS / 2;
         for_each([&](int row, int band, float2 sum) {
-            output_at<Bf16>(product, row, place)[band * step] = gate_pair(sum);
+            store_if(wanted(row, band), to[row] + band * step, gate_pair(sum));
         });
     } else if (width % 2 != 0) {
         for_each([&](int row, int band, float2 sum) {
@@ -283,18 +347,19 @@ __device__ void store_patch(const Product &product, const Sums &sums,
             store_unaligned(product, row, column + band * BAND_ROWS + 1, sum.y);
         });
     } else if (product.output.rows.format == FORMAT_BF16) {
+        OutputColumn<Bf16> to(product, column);
         for_each([&](int row, int band, float2 sum) {
-            Bf16 *to = output_at<Bf16>(product, row, column) + band * BAND_ROWS;
-            *reinterpret_cast<uint32_t *>(to) = pack_pair(sum.x, sum.y);
+            store_if(wanted(row, band), to[row] + band * BAND_ROWS, pack_pair(sum.x, sum.y));
         });
     } else if (product.output.add) {
+        OutputColumn<float> to(product, column);
         for_each([&](int row, int band, float2 sum) {
-            add_in_memory(output_at<float>(product, row, column) + band * BAND_ROWS, sum);
+            add_if(wanted(row, band), to[row] + band * BAND_ROWS, sum);
         });
     } else {
+        OutputColumn<float> to(product, column);
         for_each([&](int row, int band, float2 sum) {
-            float *to = output_at<float>(product, row, column) + band * BAND_ROWS;
-            *reinterpret_cast<float2 *>(to) = sum;
+            store_if(wanted(row, band), to[row] + band * BAND_ROWS, sum);
         });
     }
 }
@@ -322,19 +387,6 @@ __device__ void open_bands(const Weights &weights, const Patch &patch, Bands<LAY
     }
 }
 
-/* Starts copying the factors of a lane's four rows. They take no registers while the MMAs run. */
-__device__ void fetch_factors(const Product &product, int4 rows, float *factors)
-{
-    const int four[] = {rows.x, rows.y, rows.z, rows.w};
-    uint32_t to = shared_address(factors + 4 * lane_index());
-    for (int i = 0; i < 4; i++) {
-        if (four[i] != NO_ROW) {
-            copy_pairs<1, 0>(to + 4 * i, reinterpret_cast<const uint32_t *>(product.input_factors),
-                             input_index(product, four[i]));
-        }
-    }
-}
-
 /* All that a patch needs from global memory is asked for while the one before it runs. */
 template <Layout LAYOUT, int BITS>
 __device__ void consume(const Product &product, int groups, Shared<LAYOUT, BITS> &shared)
@@ -353,9 +405,6 @@ __device__ void consume(const Product &product, int groups, Shared<LAYOUT, BITS>
     for (int index = blockIdx.x; next.expert != NO_EXPERT; filling += stages) {
         __syncwarp();
         reinterpret_cast<int4 *>(rows)[lane_index()] = next_rows;
-        if constexpr (BITS == 8) {
-            fetch_factors(product, next_rows, shared.narrow.factors[consuming_warp()]);
-        }
         int count = 4 * __popc(__ballot_sync(ALL_LANES, next_rows.x != NO_ROW));
         Finish finishes[WARP_BANDS];
 #pragma unroll
@@ -371,13 +420,13 @@ __device__ void consume(const Product &product, int groups, Shared<LAYOUT, BITS>
         with_rows_rounded<ROW_UNIT, HOPPER_GROUP>(count, [&](auto rounded) {
             multiply_patch<decltype(rounded)::value>(sums, stages, shared, filling, bands);
         });
+        unsigned last = filling + stages - 1;
         if constexpr (BITS == 8) {
-            const float *factors = shared.narrow.factors[consuming_warp()];
+            const float *factors = shared.narrow.factors[last % NARROW_STAGES];
             float of_weights = bands.widener.factor();
-            finish_copies();
-            __syncwarp();
             scale_sums(sums, [&](int member) { return factors[member] * of_weights; });
         }
+        shared.ring.release(last);
         open_bands<BITS>(product.weights, next, bands);
         __syncwarp();
         store_patch(product, sums, finishes, rows);
@@ -394,15 +443,18 @@ __device__ void run_block(const Product &product, int groups)
     }
     shared.ring.open(BLOCK_BANDS);
     wait_for_input();
+    /* Routed experts' rows are always in panels, and copying those takes fewer registers. */
+    constexpr bool ONLY_PANELS = BITS == 8 || is_compressed(LAYOUT);
+    constexpr int PRODUCER_REGISTERS = ONLY_PANELS ? 56 : USUAL_PRODUCER_REGISTERS;
     if (consumer_index() < 0) {
-        become_producer();
-        if (BITS == 8 || product.input_in_panels) {
+        become_producer<PRODUCER_REGISTERS>();
+        if (ONLY_PANELS || product.input_in_panels) {
             produce<RowCopier<4>>(product, groups, shared);
         } else {
             produce<RowCopier<1>>(product, groups, shared);
         }
     } else {
-        become_consumer();
+        become_consumer<PRODUCER_REGISTERS>();
         consume(product, groups, shared);
     }
 }
@@ -418,6 +470,7 @@ __global__ void __launch_bounds__(HOPPER_THREADS, 1)
 
 void multiply_hopper(CudaDevice *gpu, const Product &product)
 {
+    assert(!is_compressed(product.weights.layout) || product.input_in_panels || product.bits == 8);
     int groups = group_count(product, HOPPER_GROUP);
     int patches = groups * DIVIDE_UP(product.weights.bands, BLOCK_BANDS);
     with_operands<false>(product, [&](auto layout, auto bits) {

@@ -217,7 +217,10 @@ __device__ inline float fast_exp2(float value)
 
 __device__ inline float sigmoid(float value)
 {
-    return __fdividef(1.0F, 1.0F + __expf(-value));
+    float divisor = 1.0F + fast_exp2(value * static_cast<float>(-M_LOG2E));
+    float result; /* __fdividef() would first look for a divisor that cannot come */
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(divisor));
+    return result;
 }
 
 __device__ inline float silu(float value)
