@@ -91,18 +91,25 @@ struct RunHeader {
         }
     }
 
-    /* The lane's eight scales, as the checkpoint has them. `bases` is those of its two rows. */
+    /* The lane's eight scales, as the checkpoint has them. `bases` is those of its two rows.
+     *
+     * Most runs of NVFP4 have an exception or two, and most of MXFP4 have none, so more take a
+     * branch. But a kernel for one row lasts as long as its slowest run, and is therefore EAGER. */
+    template <bool EAGER = false>
     __device__ uint2 decode(uint32_t bases, const Record *spares) const
     {
-        /* Most runs of NVFP4 have an exception or two, and most of MXFP4 have none. */
-        constexpr int USUAL_WORDS = holds_nvfp4(LAYOUT) ? 1 : 0;
+        constexpr int USUAL_WORDS =
+            holds_nvfp4(LAYOUT) ? (EAGER ? Record::WORDS : 1) : (EAGER ? 2 : 0);
+        bool leads_on = USUAL_WORDS == Record::WORDS && is_link(word);
         uint2 scales = spread_offsets();
         scales = make_uint2(scales.x + bases * 0x10001U, scales.y + bases * 0x10001U);
-        if (USUAL_WORDS > 0) {
-            mend(scales, __shfl_sync(ALL_LANES, word, 0));
+#pragma unroll
+        for (int i = 0; i < USUAL_WORDS; i++) {
+            mend(scales, __shfl_sync(ALL_LANES, leads_on ? 0 : word, i));
         }
-        if (__builtin_expect(__any_sync(ALL_LANES, word != 0 && quad_lane() >= USUAL_WORDS), 0)) {
-            mend_rest(scales, USUAL_WORDS, spares);
+        bool has_more = leads_on || (word != 0 && quad_lane() >= USUAL_WORDS);
+        if (__builtin_expect(__any_sync(ALL_LANES, has_more), 0)) {
+            mend_rest(scales, MIN(USUAL_WORDS, Record::WORDS - 1), spares);
         }
         return scales;
     }
@@ -117,7 +124,7 @@ struct BandScales {
     __device__ void load(const char *, int)
     {
     }
-    template <typename Tile>
+    template <bool EAGER = false, typename Tile>
     __device__ void give(Tile &, int)
     {
     }
@@ -148,11 +155,11 @@ struct BandScales<LAYOUT, true> {
         }
     }
 
-    template <typename Tile>
+    template <bool EAGER = false, typename Tile>
     __device__ void give(Tile &tile, int place)
     {
         if (place == 0) {
-            scales = header.decode(bases, spares);
+            scales = header.template decode<EAGER>(bases, spares);
         }
         tile.scales = (place < 2 ? scales.x : scales.y) >> (place % 2 * 16);
     }

@@ -143,7 +143,10 @@ struct RowProduct {
         scales.open(piece + pieces.bytes, pieces.spares);
         float sums[1][1][4] = {};
         auto add_tile = [&](int i, const char *bytes, int place) {
-            Tile<LAYOUT> tile[1] = {read_shared_tile(bytes, place, scales)};
+            Tile<LAYOUT> tile[1];
+            scales.load(bytes, place);
+            tile[0].load_shared(bytes);
+            scales.template give<true>(tile[0], place);
             multiply_tile(sums, tile,
                           [&](int, int half) { return values[i * (TILE_COLUMNS / 8) + half]; });
         };

@@ -304,18 +304,6 @@ struct Tile<LAYOUT_BF16> {
     }
 };
 
-/* The tile at `place` in its run. */
-template <Layout LAYOUT>
-__device__ inline Tile<LAYOUT> read_shared_tile(const char *bytes, int place,
-                                                BandScales<LAYOUT> &scales)
-{
-    Tile<LAYOUT> tile;
-    scales.load(bytes, place);
-    tile.load_shared(bytes);
-    scales.give(tile, place);
-    return tile;
-}
-
 /* Adds one tile of each band times COLUMNS * 8 rows, or the first MOST * 8 of them. inputs(column,
  * half) gives eight of the lane's 16 activations in its quad's row. */
 template <int MOST = INT_MAX, Layout LAYOUT, int BANDS, int COLUMNS, typename Inputs>
