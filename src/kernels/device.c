@@ -1,6 +1,7 @@
 #include "kernels/device.h"
 
 #include "kernels/arithmetic.h"
+#include "kernels/group/group.h"
 
 static Device *open_gpu(const DeviceOptions *options, Error *error)
 {
@@ -18,7 +19,7 @@ static Device *open_gpu(const DeviceOptions *options, Error *error)
 #endif
 }
 
-Device *device_open(const DeviceOptions *options, Error *error)
+static Device *open_one(const DeviceOptions *options, Error *error)
 {
     if (options->kind == DEVICE_REFERENCE) {
         return reference_open(error);
@@ -32,6 +33,43 @@ Device *device_open(const DeviceOptions *options, Error *error)
         return cpu_open(options, error);
     }
     return gpu;
+}
+
+static Device *open_rank(const DeviceOptions *options, size_t setting, Error *error)
+{
+    (void)setting;
+    return open_one(options, error);
+}
+
+/* Here too, a GPU that is there is no reason to run slowly. */
+static bool means_gpu(const DeviceOptions *options)
+{
+    if (options->kind != DEVICE_AUTO || options->float32) {
+        return options->kind == DEVICE_CUDA;
+    }
+    Error error = {0};
+    Device *gpu = open_gpu(&(DeviceOptions){.kind = DEVICE_CUDA}, &error);
+    bool is_there = gpu || error.kind != ERROR_NOT_FOUND;
+    device_close(gpu);
+    return is_there;
+}
+
+Device *device_open(const DeviceOptions *options, Error *error)
+{
+    if (options->ranks <= 1) {
+        return open_one(options, error);
+    }
+    if (means_gpu(options)) {
+        error_field(error, "tensor_parallel_size",
+                    "--tensor-parallel-size %d is for the CPU so far, as GPUs have no kernels to "
+                    "exchange results: leave the flag out if the model fits on one card, or add "
+                    "--device cpu",
+                    options->ranks);
+        return NULL;
+    }
+    DeviceOptions on_host = *options;
+    on_host.kind = options->kind == DEVICE_AUTO ? DEVICE_CPU : options->kind;
+    return group_open(&on_host, open_rank, 0, error);
 }
 
 void device_close(Device *device)

@@ -8,6 +8,7 @@
 #include "base/digest.h"
 #include "base/error.h"
 #include "kernels/ops.h"
+#include "kernels/peers.h"
 
 typedef enum {
     DEVICE_AUTO, /* CUDA if it is built in, present and able; otherwise the CPU */
@@ -23,6 +24,10 @@ typedef struct {
     int card;      /* for CUDA: which of the visible GPUs, from 0 */
     bool float32;  /* FP32 activations and cache, and no integer path; the CPU only */
     bool portable; /* the kernels that run anywhere: plain C, or on a GPU mma.sync */
+    /* More than 1 opens a group (kernels/group/group.h). Its ranks divide the threads and the RAM,
+     * and `card` counts groups of so many GPUs. */
+    int ranks;
+    double timeout; /* the seconds after which a rank is hung; 0 is the default */
 } DeviceOptions;
 
 /* The ops of one step. `run` calls the same ops with the same arguments each time, and nothing else
@@ -111,7 +116,14 @@ struct Device {
     /* Set after opening a device in host memory, to learn what a model would take. It then grants
      * any size and only counts it. Its matrices must stay unwritten, so it runs no step. */
     bool hollow;
+    int ranks;    /* in a group; otherwise 0 */
+    Peers *peers; /* of one of a group's ranks; otherwise NULL */
 };
+
+static inline int device_ranks(const Device *device)
+{
+    return MAX(device->ranks, 1);
+}
 
 /* Of an attention op's keys and values. Index keys always have the device's own. */
 static inline Format attention_cache_format(const Device *device, CacheScales scales)

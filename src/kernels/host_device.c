@@ -59,7 +59,7 @@ void *host_allocate(Device *device, size_t bytes, Error *error)
                   "RAM%s: try --quantization nvfp4, or a lower --kv-cache-memory-bytes or "
                   "--max-num-batched-tokens",
                   bytes / MIB, host->allocated / MIB, host->capacity / MIB,
-                  host->sharers > 1 ? " for each copy of the model" : "");
+                  host->sharers > 1 ? " for each rank or replica" : "");
         return NULL;
     }
     memcpy(block, &bytes, sizeof bytes);
@@ -157,7 +157,7 @@ void *host_take(HostDevice *host, size_t count, size_t size)
 bool host_begin(HostDevice *host)
 {
     host->taken = 0;
-    return host->step && host->counts.rows > 0;
+    return host->step && host->counts.rows > 0 && peers_go_on(host->device.peers);
 }
 
 void host_refuse(HostDevice *host, const char *format, ...)

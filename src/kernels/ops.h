@@ -7,7 +7,9 @@
  * Pointers in an op's description are to device memory, but for the Matrix handles. */
 #pragma once
 
+#include "base/extent.h"
 #include "kernels/matrix.h"
+#include "kernels/peers.h"
 #include "kernels/state.h"
 #include "kernels/step.h"
 
@@ -58,7 +60,8 @@ typedef struct {
     /* One part, not FP4; the output head may be the same matrix. With NULL, the op only logs. */
     const Matrix *table;
     PagedLog tokens;
-    Rows output; /* FP32 */
+    Rows output;     /* FP32 */
+    int first_token; /* of a rank's part of the table; a token that it lacks gives zeros */
 } EmbedOp;
 
 enum {
@@ -265,6 +268,22 @@ typedef struct {
     const float *down_input_scales;
 } MoeOp;
 
+typedef enum {
+    EXCHANGE_SUM,  /* ((rank 0's + rank 1's) + rank 2's) and so on, and then the output's own */
+    EXCHANGE_JOIN, /* the ranks' columns side by side */
+} ExchangeKind;
+
+/* For a model that is split. All ranks run it at the same place in their programs, and all get the
+ * same bits in `output`, which is FP32. */
+typedef struct {
+    ExchangeKind kind;
+    Rows own;                  /* FP32: this rank's term or columns. The op may overwrite them */
+    bool has_no_term;          /* of a sum: nothing has written `own`, and it counts as zeros */
+    Extent columns[MAX_RANKS]; /* of a join: each rank's, in the output */
+    Output output;
+    bool samples_only; /* there is a row for each sample */
+} ExchangeOp;
+
 /* Closes a step: fills an outcome for each sample, and puts sampled tokens in their slots. */
 typedef struct {
     Rows logits; /* FP32, a row for each sample, as wide as the vocabulary; left as they are */
@@ -283,4 +302,5 @@ typedef struct {
     void (*inject)(Device *device, const InjectOp *op);
     void (*moe)(Device *device, const MoeOp *op);
     void (*sample)(Device *device, const SampleOp *op);
+    void (*exchange)(Device *device, const ExchangeOp *op); /* NULL if it cannot be a rank */
 } Ops;

@@ -65,6 +65,7 @@ static void describe(Description *description, const Family *family, const Confi
     bool is_nested = family->text_type && config_has(whole, "text_config");
     Config text = is_nested ? config_section(whole, "text_config") : *whole;
     Blueprint *blueprint = &description->blueprint;
+    blueprint->split.ranks = MAX(blueprint->split.ranks, 1);
     family->describe(&text, blueprint);
     if (config_bool(&text, "tie_word_embeddings", false) ||
         config_bool(whole, "tie_word_embeddings", false)) {

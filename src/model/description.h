@@ -13,7 +13,7 @@ typedef struct {
     char *config_text;   /* config.json with its overrides, and without white space */
 } Description;
 
-/* `description` starts zeroed, and must be freed even if this fails. */
+/* `description` starts zeroed, but for a rank's split, and must be freed even if this fails. */
 bool description_read(const char *folder, Description *description, Error *error);
 
 /* The same, with the JSON of --hf-overrides, or NULL. */

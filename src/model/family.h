@@ -15,6 +15,7 @@ enum {
 
 typedef struct {
     Parameters parameters;
+    Split split; /* set before the family is asked */
     int vocabulary;
     int hidden;  /* the width of the residual, or of one of its streams */
     int streams; /* 0 with a plain residual */

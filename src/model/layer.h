@@ -42,6 +42,7 @@ typedef struct {
     Rows streams; /* these three exist only with several streams */
     Rows stream_gates;
     Rows stream_mix;    /* a branch's input */
+    Rows term;          /* only on one of several ranks: its term of a branch's output */
     PagedLog pool;      /* whole pages; the base is NULL while the device plans */
     SlotState slots;    /* whole slots; likewise */
     size_t token_log;   /* its offset in a page */
@@ -107,6 +108,7 @@ typedef struct {
 struct Mixer {
     const MixerMethods *methods;
     int scratch_width;
+    bool has_no_output; /* this rank's share of it writes nothing to the branch */
 };
 
 typedef struct Ffn Ffn;
@@ -119,6 +121,7 @@ typedef struct {
 struct Ffn {
     const FfnMethods *methods;
     int scratch_width;
+    bool has_no_output; /* as in a Mixer; it is then not run */
 };
 
 typedef struct Injector Injector;

@@ -34,10 +34,17 @@ bool load_map_table(const Load *load, HostTable *table, Checkpoint *checkpoint, 
     return true;
 }
 
+bool load_goes_on(const Load *load, Error *error)
+{
+    const atomic_bool *abandon = load->options->abandon;
+    return (peers_go_on(load->device->peers) && !(abandon && atomic_load(abandon))) ||
+           error_set(error, ERROR_SYSTEM, "loading the weights was abandoned");
+}
+
 bool load_create_matrix(const Load *load, Weight *weight, Error *error)
 {
-    if (load->options->abandon && atomic_load(load->options->abandon)) {
-        return error_set(error, ERROR_SYSTEM, "loading the weights was abandoned");
+    if (!load_goes_on(load, error)) {
+        return false;
     }
     weight->matrix = load->device->methods->matrix_create(load->device, &weight->shape, error);
     return weight->matrix || error_prefix(error, "%s", weight_module(weight, (PartIndex){0}).text);
@@ -49,4 +56,12 @@ bool load_floats(const Load *load, const float *values, int count, float **on_de
     size_t bytes = (size_t)count * sizeof *values;
     *on_device = device->methods->allocate(device, bytes, error);
     return *on_device && device->methods->upload(device, *on_device, values, bytes, error);
+}
+
+bool load_vector(const Load *load, Vector *vector, float *values, Error *error)
+{
+    int lines = MAX(vector->taps, 1);
+    cut_values(vector->cut, values, lines, vector->count / lines);
+    return vector_held(vector) == 0 ||
+           load_floats(load, values, vector_held(vector), &vector->values, error);
 }

@@ -53,8 +53,15 @@ Format load_table_output(const Load *load, const HostTable *table);
 /* Leaves a table in the checkpoint's files, and says so. */
 bool load_map_table(const Load *load, HostTable *table, Checkpoint *checkpoint, Error *error);
 
+/* False if the load has been abandoned. A rank that does not call it now and then counts as hung.
+ */
+bool load_goes_on(const Load *load, Error *error);
+
 /* Fails if the load has been abandoned. */
 bool load_create_matrix(const Load *load, Weight *weight, Error *error);
 
 /* Allocates `*on_device`, which the parameters then own, and copies the values to it. */
 bool load_floats(const Load *load, const float *values, int count, float **on_device, Error *error);
+
+/* Likewise with this rank's cut of a whole vector's values, which it overwrites. */
+bool load_vector(const Load *load, Vector *vector, float *values, Error *error);

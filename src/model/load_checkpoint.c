@@ -30,20 +30,22 @@ static int first_row_of(const MatrixShape *shape, int part)
     return row;
 }
 
-static bool find_in_stack(const Reader *reader, const char *name, const MatrixShape *shape,
+static bool find_in_stack(const Reader *reader, const char *name, const Weight *weight,
                           PartIndex index, StoredMatrix *found, Error *error)
 {
-    int rows = matrix_rows(shape);
+    const WeightSpec *spec = &weight->spec;
+    int parts = weight->shape.part_count;
+    int part_rows = spec->parts[0].rows; /* gate and up have the same */
+    int rows = parts * part_rows;
     StoredMatrix stack;
-    if (!checkpoint_find_experts(reader->checkpoint, name, shape->experts, rows, shape->columns,
+    if (!checkpoint_find_experts(reader->checkpoint, name, spec->experts, rows, spec->columns,
                                  &stack, error)) {
         return false;
     }
     StoredMatrix expert = stored_matrix_slice(&stack, index.expert * rows, rows);
     *found = format_is_fp4(stack.stored.format)
-                 ? stored_matrix_unweave(&expert, index.part, shape->part_count)
-                 : stored_matrix_slice(&expert, first_row_of(shape, index.part),
-                                       shape->part_rows[index.part]);
+                 ? stored_matrix_unweave(&expert, index.part, parts)
+                 : stored_matrix_slice(&expert, index.part * part_rows, part_rows);
     return true;
 }
 
@@ -54,11 +56,11 @@ bool reader_find_part(const Reader *reader, const Weight *weight, PartIndex inde
         ModuleName name;
         snprintf(name.text, sizeof name.text, "%s.%s", weight->spec.scope, weight->spec.stacked);
         if (checkpoint_has_experts(reader->checkpoint, name.text)) {
-            return find_in_stack(reader, name.text, &weight->shape, index, found, error);
+            return find_in_stack(reader, name.text, weight, index, found, error);
         }
     }
     return checkpoint_find_matrix(reader->checkpoint, weight_module(weight, index).text,
-                                  weight->spec.parts[index.part].rows, weight->shape.columns, found,
+                                  weight->spec.parts[index.part].rows, weight->spec.columns, found,
                                   error);
 }
 
@@ -101,21 +103,32 @@ static bool settle_tie(const Reader *reader, Weight *head, Error *error)
     return true;
 }
 
+static bool read_part_bias(const Reader *reader, const Weight *weight, int part, float *held,
+                           Error *error)
+{
+    const WeightPart *stored = &weight->spec.parts[part];
+    char *name = string_format("%s.bias", weight_module(weight, (PartIndex){0, part}).text);
+    float *values = memory_new(stored->rows, sizeof *values);
+    bool ok = checkpoint_read_vector(reader->checkpoint, name, stored->rows, values, error);
+    cut_values(stored->cut, values, 1, stored->rows);
+    memcpy(held, values, cut_size(stored->cut, stored->rows) * sizeof *values);
+    free(values);
+    free(name);
+    return ok;
+}
+
 static bool read_bias(const Reader *reader, Weight *weight, Error *error)
 {
     const MatrixShape *shape = &weight->shape;
     float *values = memory_new(matrix_rows(shape), sizeof *values);
     bool ok = true;
     for (int part = 0; ok && part < shape->part_count; part++) {
-        if (weight->spec.parts[part].kind == PART_CONTROL) {
-            continue;
-        }
-        char *name = string_format("%s.bias", weight_module(weight, (PartIndex){0, part}).text);
-        ok = checkpoint_read_vector(reader->checkpoint, name, weight->spec.parts[part].rows,
-                                    values + first_row_of(shape, part), error);
-        free(name);
+        ok = weight->spec.parts[part].kind == PART_CONTROL ||
+             read_part_bias(reader, weight, part, values + first_row_of(shape, part), error);
     }
-    ok = ok && load_floats(reader->load, values, matrix_rows(shape), &weight->bias, error);
+    if (ok && weight_needs_bias(weight)) {
+        ok = load_floats(reader->load, values, matrix_rows(shape), &weight->bias, error);
+    }
     free(values);
     return ok;
 }
@@ -163,7 +176,8 @@ static bool find_weight(const Reader *reader, Weight *weight, bool *warned, Erro
             return false;
         }
     }
-    return !weight->spec.biased || read_bias(reader, weight, error);
+    return load_goes_on(reader->load, error) &&
+           (!weight->spec.biased || read_bias(reader, weight, error));
 }
 
 /* Turns a vector's values as they are stored into those that the ops take. */
@@ -193,8 +207,8 @@ static bool read_vector(const Reader *reader, Vector *vector, Error *error)
     } else {
         ok = checkpoint_read_vector(reader->checkpoint, vector->name, vector->count, values, error);
     }
-    ok = ok && convert_vector(vector, values, error) &&
-         load_floats(reader->load, values, vector->count, &vector->values, error);
+    ok = ok && load_goes_on(reader->load, error) && convert_vector(vector, values, error) &&
+         load_vector(reader->load, vector, values, error);
     free(values);
     return ok;
 }

@@ -34,7 +34,7 @@
 
 static float deviation_of(const Blueprint *blueprint, const Weight *weight)
 {
-    float size_keeping = 1 / sqrtf((float)weight->shape.columns);
+    float size_keeping = 1 / sqrtf((float)weight->spec.columns);
     switch (weight->spec.role) {
     case WEIGHT_EMBEDDING:
     case WEIGHT_HEAD:
@@ -80,7 +80,7 @@ static bool fill_vector(const Load *load, Vector *vector, Error *error)
     for (int channel = 0; channel < vector->count; channel++) {
         values[channel] = vector_element(load->blueprint, vector, channel);
     }
-    bool ok = load_floats(load, values, vector->count, &vector->values, error);
+    bool ok = load_vector(load, vector, values, error);
     free(values);
     return ok;
 }
@@ -117,10 +117,17 @@ void load_dummy_compress(MatrixShape *shape)
     shape->scale_exceptions = (size_t)(rate * (double)scales);
 }
 
+/* Ranks must agree on a matrix that each holds whole, such as a router, and on no other. */
+static uint64_t seed_for_rank(const Load *load, const Weight *weight, uint64_t seed)
+{
+    bool is_cut = weight->spec.parts[0].cut.count > 0 || weight->spec.column_cut.count > 0;
+    return is_cut ? seed + ((uint64_t)load->blueprint->split.rank << 32) : seed;
+}
+
 static bool fill_weight(const Load *load, Weight *weight, uint64_t seed, Error *error)
 {
     Device *device = load->device;
-    if (weight->spec.biased) {
+    if (weight_needs_bias(weight)) {
         /* Zeros: a bias is the same for every row, and would draw them to the same experts. */
         size_t bytes = (size_t)matrix_rows(&weight->shape) * sizeof *weight->bias;
         weight->bias = device->methods->allocate(device, bytes, error);
@@ -183,7 +190,7 @@ bool load_dummy(const Load *load, Format plain, Error *error)
 
     uint64_t total = 0;
     for (Weight *weight = parameters->weights; weight; weight = weight->next) {
-        if (!weight_needs_matrix(weight)) {
+        if (!weight_needs_format(weight)) {
             continue;
         }
         if (!choose_format(load, weight, plain, error)) {
@@ -198,10 +205,11 @@ bool load_dummy(const Load *load, Format plain, Error *error)
     uint64_t done = 0;
     uint64_t seed = 0;
     for (Weight *weight = parameters->weights; weight; weight = weight->next) {
+        seed += weight_needs_format(weight);
         if (!weight_needs_matrix(weight)) {
             continue;
         }
-        if (!fill_weight(load, weight, ++seed, error)) {
+        if (!fill_weight(load, weight, seed_for_rank(load, weight, seed), error)) {
             return false;
         }
         done += stored_bytes(&weight->shape);

@@ -45,7 +45,8 @@ static bool write_piece(void *context, int first_row, const StoredRows *rows, Er
 {
     const Destination *destination = context;
     const Reader *reader = destination->transfer->reader;
-    uint64_t streamed = checkpoint_streamed_bytes(reader->checkpoint);
+    uint64_t streamed =
+        checkpoint_streamed_bytes(reader->checkpoint) * reader->load->blueprint->split.ranks;
     if (destination->shows_progress && streamed < destination->transfer->total_bytes) {
         log_progress(&reader->load->options->log, LOAD_JOB, streamed,
                      destination->transfer->total_bytes);
@@ -58,7 +59,8 @@ static bool write_piece(void *context, int first_row, const StoredRows *rows, Er
         .stored = *rows,
     };
     Device *device = reader->load->device;
-    return device->methods->matrix_write(device, destination->transfer->weight->matrix, &piece,
+    return load_goes_on(reader->load, error) &&
+           device->methods->matrix_write(device, destination->transfer->weight->matrix, &piece,
                                          error);
 }
 
@@ -68,17 +70,46 @@ static bool is_quantized_here(const Weight *weight, const StoredMatrix *stored)
            weight->shape.format != stored->stored.format;
 }
 
+/* What this rank holds of one part of a weight: the runs lie one after another in its matrix. */
+typedef struct {
+    int count;
+    StoredMatrix runs[CUT_MAX_RUNS];
+} Held;
+
+static bool find_held(const Reader *reader, const Weight *weight, PartIndex index, Held *held,
+                      Error *error)
+{
+    StoredMatrix whole;
+    if (!reader_find_part(reader, weight, index, &whole, error)) {
+        return false;
+    }
+    Extent columns = cut_resolve(weight->spec.column_cut, weight->spec.columns).runs[0];
+    Cut rows = cut_resolve(weight->spec.parts[index.part].cut, whole.stored.rows);
+    StoredMatrix narrow = stored_matrix_narrow(&whole, columns);
+    held->count = rows.count;
+    for (int i = 0; i < rows.count; i++) {
+        held->runs[i] = stored_matrix_slice(&narrow, rows.runs[i].first, rows.runs[i].count);
+    }
+    return true;
+}
+
+/* A rank measures only its own cut. The scale is a power of two, so a smaller one changes no weight
+ * but those of the very smallest groups, which it rounds better. */
 bool reader_global_scale(const Reader *reader, const Weight *weight, int expert, float *scale,
                          Error *error)
 {
     Format format = weight->shape.format;
     float largest = 0;
     for (int part = 0; format == FORMAT_NVFP4 && part < weight->shape.part_count; part++) {
-        StoredMatrix found;
-        if (!reader_find_part(reader, weight, (PartIndex){expert, part}, &found, error) ||
-            (is_quantized_here(weight, &found) &&
-             !checkpoint_measure(reader->checkpoint, &found, &largest, error))) {
+        Held held;
+        if (!find_held(reader, weight, (PartIndex){expert, part}, &held, error)) {
             return false;
+        }
+        for (int i = 0; i < held.count; i++) {
+            if (is_quantized_here(weight, &held.runs[i]) &&
+                !checkpoint_measure(reader->checkpoint, &held.runs[i], &largest, error)) {
+                return false;
+            }
         }
     }
     *scale = quantize_global_scale(format, largest);
@@ -108,7 +139,7 @@ static void stream_slice(void *context, int index, int thread)
     }
 }
 
-static void add_slices(Transfer *transfer, PartIndex index, const StoredMatrix *part)
+static void add_slices(Transfer *transfer, PartIndex index, int first_row, const StoredMatrix *part)
 {
     static_assert(STREAM_ROW_UNIT % MATRIX_ROW_UNIT == 0, "a device takes whole units of rows");
     int rows = part->stored.rows;
@@ -116,8 +147,8 @@ static void add_slices(Transfer *transfer, PartIndex index, const StoredMatrix *
     for (int first = 0; first < rows; first += most) {
         transfer->slices = memory_grow(transfer->slices, &transfer->capacity, transfer->count + 1,
                                        sizeof *transfer->slices);
-        transfer->slices[transfer->count++] =
-            (Slice){index, first, stored_matrix_slice(part, first, MIN(most, rows - first))};
+        transfer->slices[transfer->count++] = (Slice){
+            index, first_row + first, stored_matrix_slice(part, first, MIN(most, rows - first))};
     }
 }
 
@@ -147,12 +178,14 @@ static bool add_expert(Transfer *transfer, int expert, Error *error)
     bool quantizing = false;
     for (int part = 0; part < weight->shape.part_count; part++) {
         PartIndex index = {expert, part};
-        StoredMatrix found;
-        if (!reader_find_part(transfer->reader, weight, index, &found, error)) {
+        Held held;
+        if (!find_held(transfer->reader, weight, index, &held, error)) {
             return false;
         }
-        add_slices(transfer, index, &found);
-        quantizing |= is_quantized_here(weight, &found);
+        for (int i = 0, first_row = 0; i < held.count; first_row += held.runs[i++].stored.rows) {
+            add_slices(transfer, index, first_row, &held.runs[i]);
+            quantizing |= is_quantized_here(weight, &held.runs[i]);
+        }
     }
     return !quantizing ||
            (reader_global_scale(transfer->reader, weight, expert, &transfer->global_scale, error) &&

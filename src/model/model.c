@@ -3,20 +3,11 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "model/description.h"
 #include "model/load.h"
+#include "model/model_internal.h"
 
 enum {
     SCRATCH_ROW_UNIT = 128, /* so that a block's rows are aligned to 256 bytes in any format */
-};
-
-struct Model {
-    char *folder;
-    Description description;
-    ModelSizes sizes;
-    Digest identity;
-    Pass pass;
-    Rows logits;
 };
 
 /* ---- The forward pass ---- */
@@ -26,29 +17,82 @@ static Branch residual_open(const Residual *residual, const Pass *pass)
     return residual->methods->open(residual, pass);
 }
 
+/* One of several ranks writes only its term of an output, and add_terms() makes the whole. */
+static Output output_for_rank(const Pass *pass, Output output)
+{
+    return pass->term.data ? (Output){.rows = pass->term} : output;
+}
+
+static void add_terms(const Pass *pass, Output output, bool has_no_term)
+{
+    if (pass->term.data) {
+        ExchangeOp sum = {.own = pass->term, .has_no_term = has_no_term, .output = output};
+        pass->device->ops->exchange(pass->device, &sum);
+    }
+}
+
 static void run_layer(const Layer *layer, const Pass *pass)
 {
     if (layer->injector) {
         layer->injector->methods->run(layer->injector, pass);
     }
-    layer->mixer->methods->run(layer->mixer, pass, residual_open(layer->before_mixer, pass));
-    layer->ffn->methods->run(layer->ffn, pass, residual_open(layer->before_ffn, pass));
+    Branch mixing = residual_open(layer->before_mixer, pass);
+    layer->mixer->methods->run(layer->mixer, pass,
+                               (Branch){mixing.input, output_for_rank(pass, mixing.output)});
+    add_terms(pass, mixing.output, layer->mixer->has_no_output);
+
+    Branch feeding = residual_open(layer->before_ffn, pass);
+    if (!layer->ffn->has_no_output) {
+        layer->ffn->methods->run(layer->ffn, pass,
+                                 (Branch){feeding.input, output_for_rank(pass, feeding.output)});
+    }
+    add_terms(pass, feeding.output, layer->ffn->has_no_output);
 }
 
 static void run_embedding(const Blueprint *blueprint, const Pass *pass)
 {
     Device *device = pass->device;
+    const Weight *embedding = blueprint->embedding;
+    Output output = {.rows = pass->residual};
     EmbedOp embed = {
-        .table = blueprint->embedding->matrix,
+        .table = embedding->matrix,
+        .first_token = embedding->spec.parts[0].cut.runs[0].first,
         .tokens = pass_log(pass, pass->token_log),
-        .output = pass->residual,
+        .output = output_for_rank(pass, output).rows,
     };
     device->ops->embed(device, &embed);
 
-    if (blueprint->embedding->on_host) {
-        LookupOp lookup =
-            host_table_lookup(blueprint->embedding->on_host, embed.tokens, embed.output);
+    if (embedding->on_host) {
+        LookupOp lookup = host_table_lookup(embedding->on_host, embed.tokens, output.rows);
         device->ops->lookup(device, &lookup);
+    } else {
+        add_terms(pass, output, !embed.table);
+    }
+}
+
+static void run_head(const Model *model)
+{
+    const Blueprint *blueprint = &model->description.blueprint;
+    Device *device = model->pass.device;
+    int ranks = blueprint->split.ranks;
+    Input last = residual_open(blueprint->before_head, &model->pass).input;
+    if (!weight_is_empty(blueprint->head)) {
+        Output own = {.rows = ranks > 1 ? model->own_logits : model->logits};
+        LinearOp head = weight_linear(blueprint->head, last, own);
+        head.samples_only = true;
+        device->ops->linear(device, &head);
+    }
+    if (ranks > 1) {
+        ExchangeOp join = {
+            .kind = EXCHANGE_JOIN,
+            .own = model->own_logits,
+            .output = {.rows = model->logits},
+            .samples_only = true,
+        };
+        for (int rank = 0; rank < ranks; rank++) {
+            join.columns[rank] = split_vocabulary(blueprint->vocabulary, ranks, rank);
+        }
+        device->ops->exchange(device, &join);
     }
 }
 
@@ -71,11 +115,7 @@ static void run_model(Device *device, const void *context)
     for (int index = 0; index < blueprint->layer_count; index++) {
         run_layer(&blueprint->layers[index], pass);
     }
-
-    Input last = residual_open(blueprint->before_head, pass).input;
-    LinearOp head = weight_linear(blueprint->head, last, (Output){.rows = model->logits});
-    head.samples_only = true;
-    device->ops->linear(device, &head);
+    run_head(model);
 
     SampleOp sample = {.logits = model->logits, .tokens = pass_log(pass, pass->token_log)};
     device->ops->sample(device, &sample);
@@ -83,7 +123,7 @@ static void run_model(Device *device, const void *context)
 
 Program model_program(const Model *model)
 {
-    return (Program){.run = run_model, .context = model};
+    return model->group ? ranks_program(model) : (Program){.run = run_model, .context = model};
 }
 
 /* ---- Opening ---- */
@@ -95,8 +135,15 @@ Model *model_open(const char *folder, Error *error)
 
 Model *model_open_with(const char *folder, const char *overrides, Error *error)
 {
+    return model_open_rank(folder, overrides, (Split){.ranks = 1}, error);
+}
+
+Model *model_open_rank(const char *folder, const char *overrides, Split split, Error *error)
+{
     Model *model = memory_new(1, sizeof *model);
     model->folder = string_copy(folder);
+    model->overrides = string_copy(overrides);
+    model->description.blueprint.split = split;
     if (!description_read_with(folder, overrides, &model->description, error)) {
         model_close(model);
         return NULL;
@@ -131,7 +178,7 @@ static void measure_weights(const Blueprint *blueprint, ModelSizes *sizes)
 {
     size_t expert_bytes = 0; /* of one expert from each layer that has them */
     for (const Weight *weight = blueprint->parameters.weights; weight; weight = weight->next) {
-        size_t bytes = weight->on_host ? 0 : weight_matrix(weight)->bytes;
+        size_t bytes = weight_matrix(weight) ? weight_matrix(weight)->bytes : 0;
         if (weight->bias) {
             bytes += (size_t)matrix_rows(&weight->shape) * sizeof *weight->bias;
         }
@@ -146,7 +193,7 @@ static void measure_weights(const Blueprint *blueprint, ModelSizes *sizes)
         sizes->on_host += row_table_bytes(table->rows);
     }
     for (const Vector *vector = blueprint->parameters.vectors; vector; vector = vector->next) {
-        size_t bytes = (size_t)vector->count * sizeof *vector->values;
+        size_t bytes = (size_t)vector_held(vector) * sizeof *vector->values;
         sizes->weights += bytes;
         sizes->always_read += bytes;
     }
@@ -192,7 +239,10 @@ static bool make_hollow_matrices(const Load *load, Error *error)
 
 bool model_load(Model *model, Device *device, const LoadOptions *options, Error *error)
 {
-    assert(!model->pass.device);
+    assert(!model->pass.device && !model->group);
+    if (device_ranks(device) > 1) {
+        return ranks_load(model, device, options, error);
+    }
     model->pass.device = device;
     Description *description = &model->description;
     Buffer sources = {0};
@@ -240,7 +290,7 @@ static void visit_weight(const Weight *weight, Format plain, ModelVisitor *visit
 
 void model_visit_tensors(const Model *model, ModelVisitor *visit, void *context)
 {
-    const Parameters *parameters = &model->description.blueprint.parameters;
+    const Parameters *parameters = &ranks_any(model)->description.blueprint.parameters;
     Format plain = model->description.plain_format;
     for (const Weight *weight = parameters->weights; weight; weight = weight->next) {
         if (!weight->tied_to) {
@@ -264,8 +314,8 @@ Digest model_identity(const Model *model)
 static void release_activations(Model *model)
 {
     Pass *pass = &model->pass;
-    Rows *all[] = {&pass->residual,   &pass->streams, &pass->stream_gates,
-                   &pass->stream_mix, &pass->scratch, &model->logits};
+    Rows *all[] = {&pass->residual, &pass->streams, &pass->stream_gates, &pass->stream_mix,
+                   &pass->scratch,  &pass->term,    &model->logits,      &model->own_logits};
     for (size_t index = 0; index < COUNT_OF(all); index++) {
         pass->device->methods->release(pass->device, all[index]->data);
         all[index]->data = NULL;
@@ -306,29 +356,48 @@ static bool allocate_scratch(Pass *pass, const Blueprint *blueprint, int rows, E
     return allocate_rows(pass->device, aligned_rows, &pass->scratch, error);
 }
 
-bool model_reserve(Model *model, StepCounts limits, Error *error)
+static bool allocate_for_exchanges(Model *model, int rows, int samples, Error *error)
 {
     const Blueprint *blueprint = &model->description.blueprint;
     Pass *pass = &model->pass;
+    pass->term = (Rows){.width = blueprint->hidden, .format = FORMAT_F32};
+    model->own_logits = (Rows){.width = matrix_rows(&blueprint->head->shape), .format = FORMAT_F32};
+    return allocate_rows(pass->device, rows, &pass->term, error) &&
+           allocate_rows(pass->device, samples, &model->own_logits, error);
+}
+
+bool model_reserve(Model *model, StepCounts limits, Error *error)
+{
+    if (model->group) {
+        return ranks_reserve(model, limits, error);
+    }
+    const Blueprint *blueprint = &model->description.blueprint;
+    Pass *pass = &model->pass;
     int rows = MAX(limits.rows, 1);
+    int samples = MAX(limits.samples, 1);
     release_activations(model);
     pass->residual = (Rows){.width = blueprint->hidden, .format = FORMAT_F32};
     model->logits = (Rows){.width = blueprint->vocabulary, .format = FORMAT_F32};
     return allocate_rows(pass->device, rows, &pass->residual, error) &&
-           allocate_rows(pass->device, MAX(limits.samples, 1), &model->logits, error) &&
+           allocate_rows(pass->device, samples, &model->logits, error) &&
            allocate_scratch(pass, blueprint, rows, error) &&
-           (blueprint->streams == 0 || allocate_streams(pass, blueprint, rows, error));
+           (blueprint->streams == 0 || allocate_streams(pass, blueprint, rows, error)) &&
+           (blueprint->split.ranks == 1 || allocate_for_exchanges(model, rows, samples, error));
 }
 
 void model_bind_state(Model *model, void *pool, void *slots)
 {
     assert(slots || model->sizes.slot == 0);
+    if (model->group) {
+        ranks_bind_state(model, pool, slots);
+    }
     model->pass.pool.base = pool;
     model->pass.slots.base = slots;
 }
 
 bool model_read_logits(const Model *model, int samples, float *logits, Error *error)
 {
+    model = ranks_any(model);
     Device *device = model->pass.device;
     size_t bytes = (size_t)samples * (size_t)model->logits.width * sizeof *logits;
     return device->methods->download(device, logits, model->logits.data, bytes, error);
@@ -336,13 +405,14 @@ bool model_read_logits(const Model *model, int samples, float *logits, Error *er
 
 void model_close(Model *model)
 {
-    if (!model) {
+    if (!model || (model->group && !ranks_close(model))) {
         return;
     }
     if (model->pass.device) {
         release_activations(model);
     }
     description_free(&model->description, model->pass.device);
+    free(model->overrides);
     free(model->folder);
     free(model);
 }

@@ -8,7 +8,10 @@
  *       device plan(model_program()), then allocate the slots and a pool of whole pages
  *     model_bind_state()
  *       device prepare(), then steps
- *     model_close()       before the device closes */
+ *     model_close()       before the device closes
+ *
+ * The device may be a group. The model is then split over its ranks, and all sizes are those of the
+ * ranks together. */
 #pragma once
 
 #include <stdatomic.h>
@@ -125,7 +128,7 @@ void model_visit_tensors(const Model *model, ModelVisitor *visit, void *context)
 
 /* After loading. A SHA-256 of all that the model's results depend on, the device aside: each weight
  * file's hub hash (for a local file: its size, inode and modification time), the config, the
- * quantization, and whether the weights are dummies. */
+ * quantization, whether the weights are dummies, and how they are split. */
 Digest model_identity(const Model *model);
 
 /* Replaces an earlier reservation; the device must then plan again. */

@@ -14,13 +14,13 @@ static MatrixShape shape_of(const WeightSpec *spec)
 {
     MatrixShape shape = {
         .experts = MAX(spec->experts, 1),
-        .columns = spec->columns,
+        .columns = cut_size(spec->column_cut, spec->columns),
         .gated = spec->gated,
     };
     int unit = spec->parts[1].name ? MATRIX_ROW_UNIT : 1;
     while (shape.part_count < MATRIX_MAX_PARTS && spec->parts[shape.part_count].name) {
-        shape.part_rows[shape.part_count] = ROUND_UP(spec->parts[shape.part_count].rows, unit);
-        shape.part_count++;
+        const WeightPart *part = &spec->parts[shape.part_count];
+        shape.part_rows[shape.part_count++] = ROUND_UP(cut_size(part->cut, part->rows), unit);
     }
     return shape;
 }

@@ -1,12 +1,14 @@
 /* A model's matrices, vectors and tables, declared before any of them exists.
  *
- * A block says what each is called in a checkpoint, its shape and its role, and keeps the handle.
- * Loading then fills every handle, from a checkpoint or at random, without knowing any family. */
+ * A block says what each is called in a checkpoint, its shape, its role and how it is cut for this
+ * rank, and keeps the handle. Loading then fills every handle, from a checkpoint or at random,
+ * without knowing any family. */
 #pragma once
 
 #include "base/arena.h"
 #include "kernels/device.h"
 #include "model/host_table.h"
+#include "model/split.h"
 
 /* Decides what --quantization touches, and how large dummy weights are. */
 typedef enum {
@@ -31,6 +33,7 @@ typedef struct {
     const char *name; /* "q_proj" */
     int rows;         /* as stored; among several parts, the matrix pads it to MATRIX_ROW_UNIT */
     PartKind kind;
+    Cut cut; /* of the rows; all its runs but the last are multiples of MATRIX_ROW_UNIT */
 } WeightPart;
 
 /* The parts are the modules SCOPE.NAME, or SCOPE.EXPERT.NAME. The list ends at one with no name. */
@@ -39,6 +42,7 @@ typedef struct {
     const char *scope; /* "model.layers.0.self_attn"; NULL at the top */
     WeightPart parts[MATRIX_MAX_PARTS];
     int columns;
+    Cut column_cut; /* one run. The bias is added by the rank that has the first column */
     bool gated;
     bool biased;
     int experts; /* 0 for a dense matrix */
@@ -49,12 +53,12 @@ typedef struct {
 typedef struct Weight Weight;
 struct Weight {
     WeightSpec spec;
-    MatrixShape shape; /* loading sets the format */
+    MatrixShape shape; /* of this rank's cut; loading sets the format */
     /* A head that is tied shares this weight's matrix, unless the checkpoint holds another. */
     Weight *tied_to;
     const HostTable *on_host; /* for embeddings that loading left there */
     Weight *rest;   /* the parts that loading had to split off, if any; it is also `next` */
-    Matrix *matrix; /* NULL if it is on the host, and while it is tied: see weight_matrix() */
+    Matrix *matrix; /* NULL if it is empty, on the host, or tied: see weight_matrix() */
     float *bias;    /* on the device; NULL if there is none */
     Narrowing narrowing;
     float *input_scales; /* on the device: NULL, or the narrowing's for each expert */
@@ -75,8 +79,9 @@ typedef enum {
 typedef struct Vector Vector;
 struct Vector {
     VectorRole role;
-    const char *name; /* of the tensor */
-    int count;
+    const char *name;   /* of the tensor */
+    int count;          /* as stored */
+    Cut cut;            /* of its channels */
     int taps;           /* of a convolution */
     float epsilon;      /* of a norm */
     bool zero_centered; /* a norm that is stored as its weight - 1 */
@@ -157,10 +162,27 @@ typedef struct {
 
 ModuleName weight_module(const Weight *weight, PartIndex index);
 
+/* Whether this rank has nothing of it. */
+static inline bool weight_is_empty(const Weight *weight)
+{
+    return matrix_rows(&weight->shape) == 0 || weight->shape.columns == 0;
+}
+
 /* False if it is tied or on the host. */
-static inline bool weight_needs_matrix(const Weight *weight)
+static inline bool weight_needs_format(const Weight *weight)
 {
     return !weight->tied_to && !weight->on_host;
+}
+
+static inline bool weight_needs_matrix(const Weight *weight)
+{
+    return weight_needs_format(weight) && !weight_is_empty(weight);
+}
+
+static inline bool weight_needs_bias(const Weight *weight)
+{
+    return weight->spec.biased && !weight_is_empty(weight) &&
+           weight->spec.column_cut.runs[0].first == 0;
 }
 
 static inline const Matrix *weight_matrix(const Weight *weight)
@@ -178,6 +200,13 @@ static inline LinearOp weight_linear(const Weight *weight, Input input, Output o
         .output = output,
         .narrowing = weight->narrowing,
     };
+}
+
+/* How many of its values this rank holds. */
+static inline int vector_held(const Vector *vector)
+{
+    int lines = MAX(vector->taps, 1);
+    return lines * cut_size(vector->cut, vector->count / lines);
 }
 
 /* Takes NULL, for no norm. */

@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "kernels/cpu/matrix.h"
+#include "kernels/host_ops.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>
@@ -115,6 +116,7 @@ static const Ops cpu_ops = {
     .inject = cpu_inject,
     .moe = cpu_moe,
     .sample = cpu_sample,
+    .exchange = host_exchange,
 };
 
 Device *cpu_open(const DeviceOptions *options, Error *error)

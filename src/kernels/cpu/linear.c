@@ -11,10 +11,15 @@ static void embed_row(void *context, int row, int thread)
     (void)thread;
     const Embedding *job = context;
     const EmbedOp *op = job->op;
-    int32_t token = host_log_token(job->host, op->tokens, row);
-    if (op->table) {
-        cpu_matrix_read_row(cpu_matrix(op->table), token,
-                            (float *)op->output.data + (size_t)row * op->output.width);
+    int index = host_log_token(job->host, op->tokens, row) - op->first_token;
+    if (!op->table) {
+        return;
+    }
+    float *values = (float *)op->output.data + (size_t)row * op->output.width;
+    if (index >= 0 && index < matrix_rows(&op->table->shape)) {
+        cpu_matrix_read_row(cpu_matrix(op->table), index, values);
+    } else {
+        memset(values, 0, op->output.width * sizeof *values);
     }
 }
 

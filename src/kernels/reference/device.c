@@ -131,6 +131,7 @@ static const Ops ops = {
     .inject = reference_inject,
     .moe = reference_moe,
     .sample = reference_sample,
+    .exchange = host_exchange,
 };
 
 Device *reference_open(Error *error)

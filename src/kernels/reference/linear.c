@@ -9,13 +9,15 @@ void reference_embed(Device *device, const EmbedOp *op)
         return;
     }
     for (int row = 0; row < host->counts.rows; row++) {
-        int32_t token = host_log_token(host, op->tokens, row);
+        int index = host_log_token(host, op->tokens, row) - op->first_token;
         if (!op->table) {
             continue;
         }
-        assert(token >= 0 && token < matrix_rows(&op->table->shape));
-        memcpy(reference_row(op->output, row), reference_weights(op->table, 0, token),
-               (size_t)op->output.width * sizeof(float));
+        bool is_here = index >= 0 && index < matrix_rows(&op->table->shape);
+        for (int i = 0; i < op->output.width; i++) {
+            reference_row(op->output, row)[i] =
+                is_here ? reference_weights(op->table, 0, index)[i] : 0;
+        }
     }
 }
 

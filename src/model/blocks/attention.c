@@ -17,7 +17,7 @@ enum {
 
 typedef struct {
     Mixer mixer;
-    AttentionSettings settings;
+    AttentionSettings settings; /* with this rank's heads */
     const Weight *in;
     const Weight *out;
     const Vector *query_norm; /* NULL without head norms */
@@ -32,6 +32,9 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
     const Attention *attention = (const Attention *)mixer;
     const AttentionSettings *settings = &attention->settings;
     Device *device = pass->device;
+    if (settings->shape.heads == 0) {
+        return;
+    }
     Rows mixed = pass_scratch(pass, 0, attention->out->shape.columns);
     Projected projected = projection_run(attention->in, pass, branch.input, mixed.width);
 
@@ -59,6 +62,9 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
 static void lay_out(Mixer *mixer, StateLayout layout)
 {
     Attention *attention = (Attention *)mixer;
+    if (attention->settings.shape.heads == 0) {
+        return;
+    }
     Format format = attention_cache_format(layout.device, attention->cache->scales);
     size_t bytes = attention_page_bytes(attention->settings.shape, format);
     attention->cache_offset = layout_take_page(layout, bytes);
@@ -72,23 +78,23 @@ static void lay_out(Mixer *mixer, StateLayout layout)
 
 static const MixerMethods METHODS = {.lay_out = lay_out, .run = run};
 
-Mixer *attention_declare(Blueprint *blueprint, const Layer *layer,
-                         const AttentionSettings *settings)
+static void declare_weights(Attention *attention, Blueprint *blueprint, const char *scope,
+                            HeadShare share)
 {
-    Parameters *parameters = &blueprint->parameters;
-    const char *scope = parameters_name(parameters, layer->scope, "self_attn");
-    int head_width = settings->shape.head_width;
-    int query_width = settings->shape.heads * head_width;
-    int kv_width = settings->shape.kv_heads * head_width;
+    const AttentionSettings *settings = &attention->settings;
+    AttentionShape shape = settings->shape;
+    int query_rows = settings->gated ? 2 * shape.head_width : shape.head_width; /* of one head */
+    int kv_rows = shape.kv_heads * shape.head_width;
+    Cut query_cut = cut_of(extent_times(share.heads, query_rows));
+    Cut kv_cut = cut_of(extent_times(share.shared_heads, shape.head_width));
     WeightSpec in = {
         .role = WEIGHT_MIXER_IN,
         .scope = scope,
         .parts =
             {
-                [QUERIES] = {.name = "q_proj",
-                             .rows = settings->gated ? 2 * query_width : query_width},
-                [KEYS] = {.name = "k_proj", .rows = kv_width},
-                [VALUES] = {.name = "v_proj", .rows = kv_width},
+                [QUERIES] = {.name = "q_proj", .rows = shape.heads * query_rows, .cut = query_cut},
+                [KEYS] = {.name = "k_proj", .rows = kv_rows, .cut = kv_cut},
+                [VALUES] = {.name = "v_proj", .rows = kv_rows, .cut = kv_cut},
             },
         .columns = blueprint->hidden,
         .biased = settings->biased,
@@ -97,18 +103,34 @@ Mixer *attention_declare(Blueprint *blueprint, const Layer *layer,
         .role = WEIGHT_OUT,
         .scope = scope,
         .parts = {{.name = "o_proj", .rows = blueprint->hidden}},
-        .columns = query_width,
+        .columns = shape.heads * shape.head_width,
+        .column_cut = cut_of(extent_times(share.heads, shape.head_width)),
         .biased = settings->biased,
     };
+    if (settings->indexer.heads > 0) {
+        /* Every rank that attends makes the same choice for itself. */
+        in.parts[INDEXER] = indexer_part(&settings->indexer);
+        in.parts[INDEXER].cut = share.shared_heads.count > 0 ? (Cut){0} : kv_cut;
+        attention->indexer = indexer_declare(blueprint, scope, &settings->indexer);
+    }
+    attention->in = parameters_add_weight(&blueprint->parameters, &in);
+    attention->out = parameters_add_weight(&blueprint->parameters, &out);
+}
+
+Mixer *attention_declare(Blueprint *blueprint, const Layer *layer,
+                         const AttentionSettings *settings)
+{
+    Parameters *parameters = &blueprint->parameters;
+    const char *scope = parameters_name(parameters, layer->scope, "self_attn");
+    int head_width = settings->shape.head_width;
+    HeadCounts counts = {settings->shape.heads, settings->shape.kv_heads, head_width};
+    HeadShare share = split_heads(counts, split_next_seat(&blueprint->split, SPLIT_ATTENTION));
 
     Attention *attention = arena_new(&parameters->arena, 1, sizeof *attention);
     attention->settings = *settings;
-    if (settings->indexer.heads > 0) {
-        in.parts[INDEXER] = indexer_part(&settings->indexer);
-        attention->indexer = indexer_declare(blueprint, scope, &settings->indexer);
-    }
-    attention->in = parameters_add_weight(parameters, &in);
-    attention->out = parameters_add_weight(parameters, &out);
+    declare_weights(attention, blueprint, scope, share);
+    attention->settings.shape.heads = share.heads.count;
+    attention->settings.shape.kv_heads = share.shared_heads.count;
     attention->cache = parameters_add_cache(parameters, scope);
     if (settings->head_norms) {
         attention->query_norm =
@@ -117,7 +139,9 @@ Mixer *attention_declare(Blueprint *blueprint, const Layer *layer,
             norm_declare(blueprint, VECTOR_HEAD_NORM, scope, "k_norm", head_width);
     }
     attention->mixer.methods = &METHODS;
-    attention->mixer.scratch_width = query_width + matrix_rows(&attention->in->shape);
+    attention->mixer.scratch_width =
+        attention->out->shape.columns + matrix_rows(&attention->in->shape);
+    attention->mixer.has_no_output = weight_is_empty(attention->out);
     return &attention->mixer;
 }
 

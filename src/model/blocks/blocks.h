@@ -157,14 +157,14 @@ MlpSettings mlp_read(const Config *config, int default_width);
 
 Ffn *mlp_declare(Blueprint *blueprint, const Layer *layer, const MlpSettings *settings);
 
-/* The two matrices of an MLP, or of `experts` of them. */
+/* The two matrices of an MLP, or of `experts` of them. Ranks divide the width between the two. */
 typedef struct {
     const Weight *gate_up;
     const Weight *down;
 } MlpWeights;
 
 MlpWeights mlp_declare_weights(Blueprint *blueprint, const char *scope, MlpSettings settings,
-                               int experts);
+                               int experts, Seat seat);
 
 typedef struct {
     int experts; /* 0 if the model has none after all */

@@ -16,7 +16,7 @@ enum {
 
 typedef struct {
     Mixer mixer;
-    DeltaSettings settings;
+    DeltaSettings settings; /* with this rank's heads */
     const Weight *in;
     const Weight *out;
     const Vector *convolution;
@@ -31,6 +31,9 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
 {
     const Delta *delta = (const Delta *)mixer;
     Device *device = pass->device;
+    if (mixer->has_no_output) {
+        return;
+    }
     Rows mixed = pass_scratch(pass, 0, delta->out->shape.columns);
     Projected projected = projection_run(delta->in, pass, branch.input, mixed.width);
 
@@ -69,16 +72,33 @@ static void lay_out(Mixer *mixer, StateLayout layout)
 
 static const MixerMethods METHODS = {.lay_out = lay_out, .run = run};
 
-static void declare_vectors(Delta *delta, Blueprint *blueprint, const char *scope)
+/* Of the channels: the queries, the keys and the values each have a run. */
+static Cut cut_channels(DeltaShape shape, HeadShare share)
+{
+    Extent queries = extent_times(share.shared_heads, shape.key_width);
+    Extent values = extent_times(share.heads, shape.value_width);
+    int all_queries = shape.key_heads * shape.key_width;
+    Extent keys = {all_queries + queries.first, queries.count};
+    values.first += 2 * all_queries;
+    return (Cut){.count = 3, .runs = {queries, keys, values}};
+}
+
+static void declare_vectors(Delta *delta, Blueprint *blueprint, const char *scope, HeadShare share)
 {
     Parameters *parameters = &blueprint->parameters;
     DeltaShape shape = delta->settings.shape;
-    delta->convolution =
+    Vector *convolution =
         parameters_add_convolution(parameters, scope, delta_channels(shape), shape.taps);
-    delta->decay_rate =
+    Vector *decay_rate =
         parameters_add_vector(parameters, VECTOR_DECAY_RATE, scope, "A_log", shape.value_heads);
-    delta->decay_bias =
+    Vector *decay_bias =
         parameters_add_vector(parameters, VECTOR_DECAY_BIAS, scope, "dt_bias", shape.value_heads);
+    convolution->cut = cut_channels(shape, share);
+    decay_rate->cut = cut_of(share.heads);
+    decay_bias->cut = cut_of(share.heads);
+    delta->convolution = convolution;
+    delta->decay_rate = decay_rate;
+    delta->decay_bias = decay_bias;
 
     Vector *norm = norm_declare(blueprint, VECTOR_INNER_NORM, scope, "norm", shape.value_width);
     norm->zero_centered = false; /* unlike every other norm of these families */
@@ -91,15 +111,19 @@ Mixer *delta_declare(Blueprint *blueprint, const Layer *layer, const DeltaSettin
     const char *scope = parameters_name(parameters, layer->scope, "linear_attn");
     DeltaShape shape = settings->shape;
     int value_width = shape.value_heads * shape.value_width;
+    HeadCounts counts = {shape.value_heads, shape.key_heads, shape.value_width};
+    HeadShare share = split_heads(counts, split_next_seat(&blueprint->split, SPLIT_DELTA));
+    Cut values = cut_of(extent_times(share.heads, shape.value_width));
     WeightSpec in = {
         .role = WEIGHT_MIXER_IN,
         .scope = scope,
         .parts =
             {
-                [QKV] = {"in_proj_qkv", delta_channels(shape), PART_JOINED},
-                [GATE] = {"in_proj_z", value_width, PART_SEPARABLE},
-                [BETA] = {"in_proj_b", shape.value_heads, PART_CONTROL},
-                [DECAY] = {"in_proj_a", shape.value_heads, PART_CONTROL},
+                [QKV] = {"in_proj_qkv", delta_channels(shape), PART_JOINED,
+                         cut_channels(shape, share)},
+                [GATE] = {"in_proj_z", value_width, PART_SEPARABLE, values},
+                [BETA] = {"in_proj_b", shape.value_heads, PART_CONTROL, cut_of(share.heads)},
+                [DECAY] = {"in_proj_a", shape.value_heads, PART_CONTROL, cut_of(share.heads)},
             },
         .columns = blueprint->hidden,
     };
@@ -108,15 +132,19 @@ Mixer *delta_declare(Blueprint *blueprint, const Layer *layer, const DeltaSettin
         .scope = scope,
         .parts = {{.name = "out_proj", .rows = blueprint->hidden}},
         .columns = value_width,
+        .column_cut = values,
     };
 
     Delta *delta = arena_new(&parameters->arena, 1, sizeof *delta);
     delta->settings = *settings;
     delta->in = parameters_add_weight(parameters, &in);
     delta->out = parameters_add_weight(parameters, &out);
-    declare_vectors(delta, blueprint, scope);
+    declare_vectors(delta, blueprint, scope, share);
+    delta->settings.shape.key_heads = share.shared_heads.count;
+    delta->settings.shape.value_heads = share.heads.count;
     delta->mixer.methods = &METHODS;
-    delta->mixer.scratch_width = value_width + matrix_rows(&delta->in->shape);
+    delta->mixer.scratch_width = delta->out->shape.columns + matrix_rows(&delta->in->shape);
+    delta->mixer.has_no_output = weight_is_empty(delta->out);
     return &delta->mixer;
 }
 

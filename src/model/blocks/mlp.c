@@ -21,13 +21,14 @@ static void run(const Ffn *ffn, const Pass *pass, Branch branch)
 static const FfnMethods METHODS = {.run = run};
 
 MlpWeights mlp_declare_weights(Blueprint *blueprint, const char *scope, MlpSettings settings,
-                               int experts)
+                               int experts, Seat seat)
 {
+    Cut cut = cut_of(split_columns(settings.width, seat));
     WeightSpec gate_up = {
         .role = WEIGHT_FFN_IN,
         .scope = scope,
-        .parts = {{.name = "gate_proj", .rows = settings.width},
-                  {.name = "up_proj", .rows = settings.width}},
+        .parts = {{.name = "gate_proj", .rows = settings.width, .cut = cut},
+                  {.name = "up_proj", .rows = settings.width, .cut = cut}},
         .columns = blueprint->hidden,
         .gated = true,
         .biased = settings.biased,
@@ -39,6 +40,7 @@ MlpWeights mlp_declare_weights(Blueprint *blueprint, const char *scope, MlpSetti
         .scope = scope,
         .parts = {{.name = "down_proj", .rows = blueprint->hidden}},
         .columns = settings.width,
+        .column_cut = cut,
         .biased = settings.biased,
         .experts = experts,
         .stacked = "down_proj",
@@ -53,8 +55,13 @@ Ffn *mlp_declare(Blueprint *blueprint, const Layer *layer, const MlpSettings *se
 {
     const char *scope = parameters_name(&blueprint->parameters, layer->scope, "mlp");
     Mlp *mlp = arena_new(&blueprint->parameters.arena, 1, sizeof *mlp);
-    mlp->ffn = (Ffn){.methods = &METHODS, .scratch_width = settings->width};
-    mlp->weights = mlp_declare_weights(blueprint, scope, *settings, 0);
+    Seat seat = split_next_seat(&blueprint->split, SPLIT_FFN);
+    mlp->weights = mlp_declare_weights(blueprint, scope, *settings, 0, seat);
+    mlp->ffn = (Ffn){
+        .methods = &METHODS,
+        .scratch_width = mlp->weights.down->shape.columns,
+        .has_no_output = weight_is_empty(mlp->weights.down),
+    };
     return &mlp->ffn;
 }
 

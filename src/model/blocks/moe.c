@@ -22,7 +22,7 @@ static void run(const Ffn *ffn, const Pass *pass, Branch branch)
         .down_input_scales = moe->experts.down->input_scales,
         .output = branch.output,
     };
-    if (moe->shared.down) {
+    if (moe->shared.down && !weight_is_empty(moe->shared.down)) {
         route.shared_gate_up = moe->shared.gate_up->matrix;
         route.shared_down = moe->shared.down->matrix;
     }
@@ -45,16 +45,23 @@ Ffn *moe_declare(Blueprint *blueprint, const Layer *layer, const MoeSettings *se
         router.parts[1] = (WeightPart){.name = "shared_expert_gate", .rows = 1};
     }
 
+    /* Every rank routes, and has a part of every expert. The shared one runs within the same op, so
+     * it goes only to ranks that have some of the others. */
+    Seat seat = split_next_seat(&blueprint->split, SPLIT_FFN);
+    seat.count = MIN(seat.count, settings->width / MATRIX_COLUMN_UNIT);
+
     Moe *moe = arena_new(&parameters->arena, 1, sizeof *moe);
     moe->ffn.methods = &METHODS;
     moe->settings = *settings;
     moe->router = parameters_add_weight(parameters, &router);
-    moe->experts = mlp_declare_weights(blueprint, parameters_name(parameters, scope, "experts"),
-                                       (MlpSettings){.width = settings->width}, settings->experts);
+    moe->experts =
+        mlp_declare_weights(blueprint, parameters_name(parameters, scope, "experts"),
+                            (MlpSettings){.width = settings->width}, settings->experts, seat);
+    moe->ffn.has_no_output = weight_is_empty(moe->experts.down);
     if (settings->shared_width > 0) {
         moe->shared =
             mlp_declare_weights(blueprint, parameters_name(parameters, scope, "shared_expert"),
-                                (MlpSettings){.width = settings->shared_width}, 0);
+                                (MlpSettings){.width = settings->shared_width}, 0, seat);
     }
 
     blueprint->routed_layers++;

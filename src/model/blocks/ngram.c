@@ -72,8 +72,8 @@ static Injector *declare(Blueprint *blueprint, const Layer *layer, HostTable tab
         .scope = scope,
         .parts =
             {
-                [KEYS] = {"key_proj", width, PART_JOINED},
-                [VALUE] = {"value_proj", blueprint->hidden, PART_SEPARABLE},
+                [KEYS] = {"key_proj", width, .kind = PART_JOINED},
+                [VALUE] = {"value_proj", blueprint->hidden, .kind = PART_SEPARABLE},
             },
         .columns = table.heads * table.width,
     };

@@ -4,9 +4,11 @@
 
 static Weight *declare_table(Blueprint *blueprint, WeightRole role, const char *module)
 {
+    const Split *split = &blueprint->split;
+    Extent tokens = split_vocabulary(blueprint->vocabulary, split->ranks, split->rank);
     WeightSpec spec = {
         .role = role,
-        .parts = {{.name = module, .rows = blueprint->vocabulary}},
+        .parts = {{.name = module, .rows = blueprint->vocabulary, .cut = cut_of(tokens)}},
         .columns = blueprint->hidden,
     };
     return parameters_add_weight(&blueprint->parameters, &spec);

@@ -1,0 +1,56 @@
+/* What the group's own files share. */
+#pragma once
+
+#include <pthread.h>
+
+#include "kernels/group/group.h"
+
+enum {
+    GROUP_MAX_BLOCKS = 8, /* the pool, the slots, and a few for benchmarks */
+};
+
+/* One allocation. A free entry has no name. */
+typedef struct {
+    char *name; /* addresses that are reserved, so that they are no other memory's */
+    size_t bytes;
+    char *parts[MAX_RANKS];
+} Block;
+
+typedef struct {
+    Device device;
+    Crew *crew;
+    Extent local;
+    Device *ranks[MAX_RANKS];
+    Step *step; /* a copy, since a rank may outlast a submit() that fails */
+
+    /* Where jobs leave what they find, by rank. */
+    DeviceMemory memories[MAX_RANKS];
+    StepResult results[MAX_RANKS];
+    double bandwidths[MAX_RANKS];
+
+    StepCounts in_flight[2]; /* the oldest first */
+    int steps;               /* of those */
+
+    pthread_mutex_t lock; /* guards the blocks' names and sizes */
+    Block blocks[GROUP_MAX_BLOCKS];
+} Group;
+
+static inline Group *group_of(const Device *device)
+{
+    assert(device->ranks > 1);
+    return (Group *)device;
+}
+
+static inline Device *first_rank(const Group *group)
+{
+    return group->ranks[group->local.first];
+}
+
+/* ---- memory.c: for the table of DeviceMethods ---- */
+
+DeviceMemory group_memory(Device *device);
+void *group_allocate(Device *device, size_t bytes, Error *error);
+void group_release(Device *device, void *memory);
+bool group_transfer(Device *device, const Move *moves, int count, Error *error);
+bool group_pin(Device *device, void *memory, size_t bytes);
+void group_unpin(Device *device, void *memory);

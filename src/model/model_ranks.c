@@ -1,0 +1,153 @@
+/* A model on a group of devices. */
+#include "base/thread_pool.h"
+#include "kernels/group/group.h"
+#include "model/model_internal.h"
+
+/* ---- Loading ---- */
+
+typedef struct {
+    Model *model;
+    LoadOptions options;
+} Loading;
+
+/* What each rank tells the others once it has its weights. */
+typedef struct {
+    ModelSizes sizes;
+    Digest identity;
+} Loaded;
+
+static LoadOptions options_for_rank(const Loading *job, int rank)
+{
+    Extent local = group_local_ranks(job->model->group);
+    LoadOptions options = job->options;
+    int threads = options.threads ? options.threads : thread_pool_usable_cores();
+    options.threads = MAX(threads / local.count, 1);
+    if (rank != local.first) {
+        options.log = (Log){0}; /* it would say the same */
+    }
+    return options;
+}
+
+/* A group's memory is its ranks' in equal parts, so every rank's pages and slots are as large as
+ * the largest. */
+static ModelSizes add_sizes(const Loaded *all, int ranks)
+{
+    ModelSizes total = {.on_host = all[0].sizes.on_host};
+    for (int rank = 0; rank < ranks; rank++) {
+        const ModelSizes *sizes = &all[rank].sizes;
+        total.page = MAX(total.page, ranks * sizes->page);
+        total.slot = MAX(total.slot, ranks * sizes->slot);
+        total.weights += sizes->weights;
+        total.always_read += sizes->always_read;
+        total.expert += sizes->expert;
+        total.cache_token += sizes->cache_token;
+        total.sparse_token += sizes->sparse_token;
+        total.sparse_positions = MAX(total.sparse_positions, sizes->sparse_positions);
+        total.recurrent += sizes->recurrent;
+    }
+    return total;
+}
+
+static Digest join_identities(const Loaded *all, Split split)
+{
+    const int32_t manner[] = {SPLIT_VERSION, split.ranks};
+    Digest identity = digest_extend((Digest){0}, manner, sizeof manner);
+    for (int rank = 0; rank < split.ranks; rank++) {
+        identity = digest_extend(identity, &all[rank].identity, sizeof(Digest));
+    }
+    return identity;
+}
+
+static bool load_rank(const void *arguments, int rank, Error *error)
+{
+    const Loading *job = arguments;
+    Model *model = job->model;
+    Device *device = group_rank(model->group, rank);
+    Split split = {.rank = rank, .ranks = model->group->ranks};
+    LoadOptions options = options_for_rank(job, rank);
+    Model *own = model_open_rank(model->folder, model->overrides, split, error);
+    model->ranks[rank] = own;
+    if (!own || !model_load(own, device, &options, error)) {
+        return false;
+    }
+    Loaded all[MAX_RANKS];
+    if (!group_gather(device, &(Loaded){own->sizes, own->identity}, all, sizeof *all, error)) {
+        return false;
+    }
+    ModelSizes total = add_sizes(all, split.ranks);
+    own->sizes.page = total.page / split.ranks;
+    own->sizes.slot = total.slot / split.ranks;
+    own->pass.pool.page_stride = own->sizes.page;
+    own->pass.slots.slot_stride = own->sizes.slot;
+    if (rank == group_local_ranks(model->group).first) {
+        model->sizes = total;
+        model->identity = join_identities(all, split);
+    }
+    return true;
+}
+
+bool ranks_load(Model *model, Device *group, const LoadOptions *options, Error *error)
+{
+    model->group = group;
+    Loading job = {model, *options};
+    bool ok = group_run(group, JOB("loading the weights", load_rank, job), error);
+    group_settle(group); /* the ranks have borrowed from the options */
+    return ok;
+}
+
+/* ---- Running ---- */
+
+typedef struct {
+    Model *model;
+    StepCounts limits;
+} Reserving;
+
+static bool reserve_rank(const void *arguments, int rank, Error *error)
+{
+    const Reserving *job = arguments;
+    return model_reserve(job->model->ranks[rank], job->limits, error);
+}
+
+bool ranks_reserve(Model *model, StepCounts limits, Error *error)
+{
+    Reserving job = {model, limits};
+    return group_run(model->group, JOB("allocating memory", reserve_rank, job), error);
+}
+
+static void run_rank(Device *device, const void *context)
+{
+    const Model *model = context;
+    Program program = model_program(model->ranks[device->peers->rank]);
+    program.run(device, program.context);
+}
+
+Program ranks_program(const Model *model)
+{
+    return (Program){.run = run_rank, .context = model};
+}
+
+void ranks_bind_state(Model *model, void *pool, void *slots)
+{
+    for (int rank = 0; rank < MAX_RANKS; rank++) {
+        if (model->ranks[rank]) {
+            model_bind_state(model->ranks[rank], group_part(model->group, pool, rank),
+                             group_part(model->group, slots, rank));
+        }
+    }
+}
+
+const Model *ranks_any(const Model *model)
+{
+    return model->group ? model->ranks[group_local_ranks(model->group).first] : model;
+}
+
+bool ranks_close(Model *model)
+{
+    if (!group_settle(model->group)) {
+        return false;
+    }
+    for (int rank = 0; rank < MAX_RANKS; rank++) {
+        model_close(model->ranks[rank]);
+    }
+    return true;
+}
