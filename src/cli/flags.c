@@ -7,7 +7,7 @@ enum {
     MAX_THREADS = 1024,
     MAX_REPEATS = 1000,
     MAX_PORT = 65535,
-    MAX_SHUTDOWN_SECONDS = 24 * 60 * 60,
+    MAX_WAIT_SECONDS = 24 * 60 * 60,
 };
 
 #define FIELD(member) offsetof(Options, member)
@@ -47,7 +47,7 @@ const Flag FLAGS[] = {
     {"--served-model-name", "NAME...", "Names that requests may use (default: MODEL)",
      SERVE, FIELD(serve.model_names), .value = {.read = value_names}},
     {"--shutdown-timeout", "SECONDS", "How long SIGTERM waits for open requests",
-     SERVE, FIELD(serve.shutdown_timeout), {value_real, .max = MAX_SHUTDOWN_SECONDS},
+     SERVE, FIELD(serve.shutdown_timeout), {value_real, .max = MAX_WAIT_SECONDS},
      .fallback = "5"},
     {"--tool-call-parser", "NAME", "How the model writes calls (default: as its template does)",
      SERVE, FIELD(runtime.chat.tool_call_parser), .value = {.read = value_name}},
@@ -177,6 +177,12 @@ const Flag FLAGS[] = {
      SERVE | CHAT, FIELD(runtime.generation_config), {.read = value_name}, .fallback = "auto"},
     {"--override-generation-config", "JSON", "Sampling defaults that win over those",
      SERVE | CHAT, FIELD(runtime.generation_overrides), .value = {.read = value_object}},
+    {"--tensor-parallel-size", "N", "Split the model over so many ranks; on the CPU only so far",
+     WITH_MODEL, FIELD(runtime.tensor_parallel_size), {value_count, .min = 1, .max = MAX_RANKS},
+     .fallback = "1", .alias = "-tp"},
+    {"--distributed-timeout-seconds", "SECONDS", "A rank that gets nowhere for so long has failed",
+     WITH_MODEL, FIELD(runtime.distributed_timeout_seconds),
+     {value_real, .min = 0.1, .max = MAX_WAIT_SECONDS}, .fallback = "60"},
     {"--max-model-len", "N", "Prompt and answer together; auto or -1 takes what fits",
      WITH_MODEL, FIELD(runtime.max_model_len),
      {value_count_or_auto, .min = 1, .max = RUNTIME_MAX_MODEL_LEN}, .fallback = "auto"},

@@ -121,6 +121,8 @@ bool runtime_device_options(const RuntimeOptions *options, DeviceOptions *device
         .threads = options->threads,
         .float32 = float32,
         .portable = options->portable_kernels,
+        .ranks = options->tensor_parallel_size,
+        .timeout = options->distributed_timeout_seconds,
     };
     return true;
 }
@@ -137,6 +139,8 @@ static bool check_numbers(const RuntimeOptions *options, Error *error)
         {"max_model_len", "--max-model-len", options->max_model_len, 1, RUNTIME_MAX_MODEL_LEN},
         {"data_parallel_size", "--data-parallel-size", options->data_parallel_size, 1,
          ENGINE_MAX_REPLICAS},
+        {"tensor_parallel_size", "--tensor-parallel-size", options->tensor_parallel_size, 1,
+         MAX_RANKS},
         {"max_num_seqs", "--max-num-seqs", options->max_num_seqs, 1, RUNTIME_MAX_SEQUENCES},
         {"max_num_batched_tokens", "--max-num-batched-tokens", options->max_num_batched_tokens,
          SCHEDULER_MIN_BATCHED_TOKENS, RUNTIME_MAX_BATCHED_TOKENS},
@@ -212,6 +216,17 @@ static size_t less(size_t bytes, size_t taken)
     return bytes > taken ? bytes - taken : 0;
 }
 
+/* The flags and the constants are for one device, and a group's memory is in equal parts. */
+static PoolFacts facts_of_one_rank(const RuntimeOptions *options, PoolFacts facts)
+{
+    size_t *sizes[] = {&facts.before.total,  &facts.before.available, &facts.now.total,
+                       &facts.now.available, &facts.page_bytes,       &facts.slot_bytes};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        *sizes[i] /= MAX(options->tensor_parallel_size, 1);
+    }
+    return facts;
+}
+
 static size_t free_bytes(const PoolFacts *facts)
 {
     return less(facts->now.available, facts->device == DEVICE_CUDA ? GPU_SPARE_BYTES : 0);
@@ -234,6 +249,8 @@ int settings_max_num_seqs(const RuntimeOptions *options, const PoolFacts *facts)
     if (options->max_num_seqs) {
         return options->max_num_seqs;
     }
+    PoolFacts of_one_rank = facts_of_one_rank(options, *facts);
+    facts = &of_one_rank;
     size_t usual = facts->device == DEVICE_CUDA ? GPU_MAX_NUM_SEQS : CPU_MAX_NUM_SEQS;
     if (facts->slot_bytes == 0) {
         return (int)usual;
@@ -262,7 +279,8 @@ static size_t extra_pages(const RuntimeOptions *options, const PoolFacts *facts,
     }
     size_t bytes = pool_bytes;
     if (facts->device != DEVICE_CUDA && !options->kv_cache_memory_bytes) {
-        bytes = MIN((size_t)((double)bytes * CPU_IDLE_SHARE), CPU_MAX_IDLE_BYTES);
+        bytes = MIN((size_t)((double)bytes * CPU_IDLE_SHARE),
+                    CPU_MAX_IDLE_BYTES / MAX(options->tensor_parallel_size, 1));
     }
     return MAX(MIN(bytes / facts->page_bytes, MAX_EXTRA_PAGES), 1);
 }
@@ -278,6 +296,8 @@ static const char *way_to_more_pages(const RuntimeOptions *options, const PoolFa
 bool settings_pool_size(const RuntimeOptions *options, const PoolFacts *facts, PoolSize *size,
                         Error *error)
 {
+    PoolFacts of_one_rank = facts_of_one_rank(options, *facts);
+    facts = &of_one_rank;
     size_t given = options->kv_cache_memory_bytes;
     size_t bytes = given ? given : default_pool_bytes(options, facts);
     size_t sequence_pages = DIVIDE_UP(facts->max_model_len, PAGE_TOKENS);

@@ -21,6 +21,7 @@ typedef struct {
     Crew *crew;
     Extent local;
     Device *ranks[MAX_RANKS];
+    DeviceMemory memory;
     Step *step; /* a copy, since a rank may outlast a submit() that fails */
 
     /* Where jobs leave what they find, by rank. */

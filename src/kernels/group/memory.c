@@ -29,18 +29,19 @@ static bool measure_rank(const void *arguments, int rank, Error *error)
     return true;
 }
 
-/* The fullest rank decides, since each gets the same part. A group that has failed has none, and
- * its next call says why. */
+/* The fullest rank decides, since each gets the same part. A group that fails here gives its last
+ * figures again, and its next call says what went wrong. */
 DeviceMemory group_memory(Device *device)
 {
     Group *group = group_of(device);
     BlockJob job = {.group = group};
     Error kept;
-    if (!crew_run(group->crew, JOB("measuring its memory", measure_rank, job), &kept)) {
-        return (DeviceMemory){0};
+    if (crew_run(group->crew, JOB("measuring its memory", measure_rank, job), &kept)) {
+        DeviceMemory least = group->memories[group->local.first];
+        group->memory =
+            (DeviceMemory){least.total * device->ranks, least.available * device->ranks};
     }
-    DeviceMemory least = group->memories[group->local.first];
-    return (DeviceMemory){least.total * device->ranks, least.available * device->ranks};
+    return group->memory;
 }
 
 static bool allocate_part(const void *arguments, int rank, Error *error)

@@ -147,6 +147,11 @@ static bool rehearse(Inspection *inspection, const Settings *settings, size_t gp
     } else {
         report->refusal = refusal;
     }
+    if (device_ranks(device) > 1) {
+        buffer_printf(&report->notes, "sizes are those of all %d ranks together%s\n",
+                      device_ranks(device),
+                      plan->is_gpu ? "; this is only a plan, as ranks do not run on GPUs yet" : "");
+    }
     if (gpu_bytes > 0 && gpu_bytes % GIGABYTE == 0) {
         buffer_printf(&report->notes,
                       "--device-memory was read in decimal; a card that is sold as "

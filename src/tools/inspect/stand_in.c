@@ -5,6 +5,7 @@
 
 #include "base/memory.h"
 #include "kernels/cuda/layout.h"
+#include "kernels/group/group.h"
 #include "kernels/host_device.h"
 
 enum {
@@ -140,6 +141,15 @@ static void plan_sample(Device *device, const SampleOp *op)
     host_begin(host);
 }
 
+/* Room for what the other ranks send. */
+static void plan_exchange(Device *device, const ExchangeOp *op)
+{
+    HostDevice *host = host_device(device);
+    size_t rows = op->samples_only ? host->limits.samples : host->limits.rows;
+    host_take(host, rows * op->output.rows.width, sizeof(float));
+    host_begin(host);
+}
+
 static const Ops GPU_OPS = {
     .copy = plan_copy,
     .embed = plan_embed,
@@ -151,6 +161,7 @@ static const Ops GPU_OPS = {
     .inject = plan_inject,
     .moe = plan_moe,
     .sample = plan_sample,
+    .exchange = plan_exchange,
 };
 
 /* ---- A GPU's memory ---- */
@@ -233,6 +244,9 @@ static Device *open_gpu(const char *name, DeviceMemory empty)
 
 Device *stand_in_open(const DeviceOptions *options, size_t gpu_bytes, Error *error)
 {
+    if (options->ranks > 1) {
+        return group_open(options, stand_in_open, gpu_bytes, error);
+    }
     if (gpu_bytes > 0) {
         if (options->float32 || (options->kind != DEVICE_AUTO && options->kind != DEVICE_CUDA)) {
             error_field(error, "device_memory",
@@ -259,5 +273,9 @@ Device *stand_in_open(const DeviceOptions *options, size_t gpu_bytes, Error *err
 
 size_t stand_in_taken(Device *device)
 {
-    return host_device(device)->allocated;
+    size_t taken = device->ranks > 1 ? 0 : host_device(device)->allocated;
+    for (int rank = 0; rank < device->ranks; rank++) {
+        taken += host_device(group_rank(device, rank))->allocated;
+    }
+    return taken;
 }
