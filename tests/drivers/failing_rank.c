@@ -1,0 +1,107 @@
+/* The real program, but rank 1 has a fault. It is linked so that its CPU devices come through here.
+ *
+ * FAULT holds what goes wrong ("fail", "hang" or "dawdle") and when: at "open", during the "load",
+ * or in the middle of the "step" whose first row is at FATAL_POSITION. */
+#include <setjmp.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "cli/console.h"
+#include "cli/options.h"
+#include "kernels/host_device.h"
+
+enum {
+    FAULTY_RANK = 1,
+    FATAL_POSITION = 100,
+    DAWDLE_MICROSECONDS = 100000,
+};
+
+static struct {
+    const DeviceMethods *real_methods;
+    const Ops *real_ops;
+    DeviceMethods methods;
+    Ops ops;
+    jmp_buf out_of_step;
+} saboteur;
+
+static bool fault_has(const char *word)
+{
+    const char *fault = getenv("FAULT");
+    return fault && strstr(fault, word);
+}
+
+static bool survives(const char *when)
+{
+    if (!fault_has(when)) {
+        return true;
+    }
+    while (fault_has("hang")) {
+        pause();
+    }
+    return fault_has("dawdle") && usleep(DAWDLE_MICROSECONDS) == 0;
+}
+
+static bool fall_off(Error *error)
+{
+    return error_set(error, ERROR_SYSTEM, "the device fell off the bus");
+}
+
+static bool matrix_write(Device *device, Matrix *matrix, const MatrixPiece *piece, Error *error)
+{
+    return survives("load") ? saboteur.real_methods->matrix_write(device, matrix, piece, error)
+                            : fall_off(error);
+}
+
+static void attention(Device *device, const AttentionOp *op)
+{
+    const Step *step = host_device(device)->step;
+    bool is_fatal = step && step->counts.rows > 0 && step_rows(step)[0].position == FATAL_POSITION;
+    if (is_fatal && !survives("step")) {
+        longjmp(saboteur.out_of_step, 1);
+    }
+    saboteur.real_ops->attention(device, op);
+}
+
+static bool submit(Device *device, const Step *step, Error *error)
+{
+    if (setjmp(saboteur.out_of_step)) {
+        return fall_off(error);
+    }
+    return saboteur.real_methods->submit(device, step, error);
+}
+
+Device *real_cpu_open(const DeviceOptions *options, Error *error) __asm__("__real_cpu_open");
+Device *open_faulty(const DeviceOptions *options, Error *error) __asm__("__wrap_cpu_open");
+
+Device *open_faulty(const DeviceOptions *options, Error *error)
+{
+    if (options->card != FAULTY_RANK) {
+        return real_cpu_open(options, error);
+    }
+    Device *device = survives("open") || fall_off(error) ? real_cpu_open(options, error) : NULL;
+    if (device) {
+        saboteur.real_methods = device->methods;
+        saboteur.real_ops = device->ops;
+        saboteur.methods = *device->methods;
+        saboteur.ops = *device->ops;
+        saboteur.methods.matrix_write = matrix_write;
+        saboteur.methods.submit = submit;
+        saboteur.ops.attention = attention;
+        device->methods = &saboteur.methods;
+        device->ops = &saboteur.ops;
+    }
+    return device;
+}
+
+int main(int count, char **arguments)
+{
+    Console console;
+    Log log = console_open(&console);
+    Options options;
+    Error error = {0};
+    int status = options_parse(count, arguments, log, &options, &error)
+                     ? options.run(&options)
+                     : console_fail(&log, &error);
+    options_free(&options);
+    return status;
+}

@@ -1,0 +1,61 @@
+"""A rank that fails or hangs ends the server. tests/drivers/failing_rank.c has the faults."""
+
+import os
+
+import pytest
+
+from support.server import Server, StartError
+from support.sockets import PATIENCE_SECONDS, connect, post, read_to_end
+
+FLAGS = ["-tp", 3, "--device", "cpu", "--threads", 1, "--max-num-seqs", 1]
+PAST_THE_FAULT = {"prompt": [1] * 90, "max_tokens": 200, "ignore_eos": True}
+# A failure must not have to wait for the deadline, so it gets one that outlasts the test.
+DEADLINES = {"fail": 3600, "hang": 1, "dawdle": 1}
+
+
+@pytest.fixture
+def serve_with(build_dir, tiny_model):
+    def start(fault, when):
+        return Server(
+            build_dir / "tests" / "failing_rank",
+            tiny_model("llama"),
+            *FLAGS,
+            *("--distributed-timeout-seconds", DEADLINES[fault]),
+            env=os.environ | {"FAULT": f"{fault} {when}"},
+        )
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("fault", "when", "message"),
+    [
+        ("fail", "open", "rank 1: the device fell off the bus"),
+        ("fail", "load", "rank 1: the device fell off the bus"),
+        ("hang", "load", "rank 1 hangs: it has got nowhere for 1 s while loading the weights"),
+    ],
+)
+def test_a_fault_at_the_start(serve_with, fault, when, message):
+    with pytest.raises(StartError, match=message) as failure:
+        serve_with(fault, when)
+    assert failure.value.status == 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("fail", b"rank 1: the device fell off the bus"), ("hang", b"rank 1 hangs")],
+)
+def test_a_fault_in_mid_step(serve_with, fault, message):
+    requests = post(PAST_THE_FAULT | {"stream": True}) + b"GET /health HTTP/1.1\r\n\r\n"
+    with serve_with(fault, "step") as server, connect(server, requests) as connection:
+        stream, health = read_to_end(connection).split(b"data: [DONE]")
+        assert stream.count(b"data: ") > 1
+        assert message in stream.rpartition(b"data: ")[2]
+        assert b"HTTP/1.1 503" in health
+        assert server.process.wait(PATIENCE_SECONDS) == 1
+
+
+def test_a_load_may_outlast_the_deadline_while_it_gets_on(serve_with):
+    """The others wait for the slow rank's 16 pieces, of a tenth of a second each."""
+    with serve_with("dawdle", "load") as server:
+        assert server.complete([1], max_tokens=1)["usage"]["completion_tokens"] == 1

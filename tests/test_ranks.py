@@ -1,0 +1,206 @@
+"""A model that is split over ranks, against the same model on one."""
+
+import json
+import random
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from support import csf
+from support.fp4_dialects import fp4_experts
+from support.fp8 import fp8_model
+from support.oracle import TIGHT, prompt_with_ends, score
+from support.server import refusal
+from support.tensors import Tensor
+from support.tiny import (
+    FAMILIES,
+    HYBRIDS,
+    TOKENIZER_SIZE,
+    stack_experts,
+    tiny_config,
+    tiny_tensors,
+    write_model,
+)
+
+SMALL = ["--threads", 1, "--max-model-len", 512, "--kv-cache-memory-bytes", "16M"]
+CPU = ["--device", "cpu", *SMALL]
+TIGHT_CPU = [*CPU, "--dtype", "float32", "--max-num-seqs", 1, "--max-num-batched-tokens", 128]
+PROMPT = prompt_with_ends(133)
+
+# No number of ranks divides these evenly, and the larger numbers leave some ranks with nothing.
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 320}
+SHAPES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "qwen3": {"num_attention_heads": 10, "num_key_value_heads": 5, "head_dim": 64},
+    "qwen3_moe": EXPERTS | {"num_attention_heads": 12, "num_key_value_heads": 2, "head_dim": 32},
+    "qwen3_5": {"linear_num_key_heads": 5, "linear_num_value_heads": 10, "linear_key_head_dim": 32}
+    | {"linear_value_head_dim": 32},
+    "qwen3_5_moe": EXPERTS | {"shared_expert_intermediate_size": 128},
+    "qwen4_exp": {"num_experts": 4, "moe_intermediate_size": 128},
+}
+
+
+@pytest.fixture
+def model(tiny_model):
+    return lambda family: tiny_model(family, **SHAPES[family])
+
+
+def scored(serve, folder, *flags, prompt=PROMPT):
+    server = serve(folder, *flags)
+    result = score(server, prompt, 8)
+    server.stop()
+    return result
+
+
+def assert_agree(serve, folder, splits, *flags, prompt=PROMPT):
+    alone = scored(serve, folder, *flags, prompt=prompt)
+    for split in splits:
+        found = scored(serve, folder, *flags, *split.split(), prompt=prompt)
+        assert found.tokens == alone.tokens, split
+        TIGHT.check(found, alone.logprobs)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS])
+def test_every_family_agrees_with_one_rank(serve, model, family):
+    assert_agree(serve, model(family), ["-tp 2", "-tp 3", "-tp 4", "-tp 8"], *TIGHT_CPU)
+
+
+def test_the_reference_agrees_with_one_rank(serve, model):
+    flags = ["--device", "reference", *SMALL, "--embeddings-on-host", "--max-num-seqs", 1]
+    assert_agree(serve, model("qwen4_exp"), ["-tp 3"], *flags, prompt=PROMPT[:80])
+
+
+def test_heads_that_must_stay_together_and_a_vocabulary_that_runs_out(serve, tiny_model):
+    """Four heads of 16 fill a matrix's least columns, and the last of 6 ranks gets no token."""
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 16}
+    folder = tiny_model("qwen3", tokenizer=False, vocab_size=70, eos_token_id=1, **heads)
+    prompt = [token % 70 for token in PROMPT]
+    assert_agree(serve, folder, ["-tp 2", "-tp 6"], *TIGHT_CPU, prompt=prompt)
+
+
+def in_csf(dialect, encode, encoding):
+    plain = fp4_experts(dialect, moe_intermediate_size=320)[0]
+    settings = plain.config["quantization_config"] | {"weight_scale_encoding": encoding}
+    return replace(plain, tensors=csf.compressed(plain.tensors, encode)).with_settings(settings)
+
+
+CHECKPOINTS = {
+    "modelopt": lambda: fp4_experts("modelopt", moe_intermediate_size=320)[0],
+    "woven mxfp4": lambda: fp4_experts("gpt_oss", moe_intermediate_size=320)[0],
+    "csf slabs": lambda: in_csf("deepseek", csf.slabs, "csf"),
+    "csf blocks": lambda: in_csf("modelopt", csf.blocks, "csf_32x2_v1"),
+    "fp8 blocks": lambda: fp8_model("qwen3_5", "block")[0],
+    "fp8 by row": lambda: fp8_model("llama", "channel")[0],
+    "mxfp8": lambda: fp8_model("llama", "mxfp8")[0],
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_every_format_is_cut_right(serve, tmp_path, name):
+    folder = CHECKPOINTS[name]().write(tmp_path)
+    assert_agree(serve, folder, ["-tp 3"], *TIGHT_CPU, prompt=PROMPT[:30])
+
+
+def test_stacked_experts_are_quantized_alike(serve, tmp_path):
+    config = tiny_config("qwen3_5_moe", **SHAPES["qwen3_5_moe"])
+    folder = write_model(tmp_path, config, stack_experts(tiny_tensors(config)))
+    assert_agree(serve, folder, ["-tp 3"], *TIGHT_CPU, "-q", "nvfp4", prompt=PROMPT[:30])
+
+
+def test_a_fault_in_one_ranks_slice_is_found(serve, tmp_path):
+    config = tiny_config("llama")
+    tensors = tiny_tensors(config)
+    name = "model.layers.1.mlp.down_proj.weight"
+    values = tensors[name].floats()
+    values[-1, -1] = np.inf
+    folder = write_model(tmp_path, config, tensors | {name: Tensor.of(values, "F32")})
+    assert f"{name} has a value that is not finite" in refusal(serve, folder, *CPU, "-tp", 3)
+
+
+# ---- The same bits ----
+
+
+def mixed_requests(count):
+    draw = random.Random(1)
+    kinds = [{"temperature": 0}, {"top_p": 0.9}, {"structured_outputs": {"regex": "[a-h]{40}"}}]
+    return [
+        kinds[index % 3]
+        | {"prompt": draw.choices(range(TOKENIZER_SIZE), k=[1, 5, 70, 9, 20][index % 5])}
+        | {"max_tokens": 6, "seed": index, "logprobs": 1}
+        for index in range(count)
+    ]
+
+
+@pytest.mark.parametrize("split", ["-tp 3"])
+def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, split):
+    flags = [*CPU, *split.split(), "--max-num-seqs", 32, "--no-enable-prefix-caching"]
+    server = serve(model("qwen4_exp"), *flags, "--max-parallel-prefills", 32)
+    requests = mixed_requests(32)
+
+    def answer(request):
+        return server.complete(**request)["choices"][0]
+
+    alone = [answer(request) for request in requests]
+    with ThreadPoolExecutor(len(requests)) as threads:
+        assert list(threads.map(answer, requests)) == alone
+    assert all(re.fullmatch("[a-h]+", choice["text"]) for choice in alone[2::3])
+    assert len({choice["text"] for choice in alone}) > 24
+
+
+def turn(server, prompt):
+    """How much of the prompt was cached, and the answer."""
+    body = server.complete(prompt, max_tokens=4, seed=1, logprobs=1, ignore_eos=True)
+    return body["usage"]["prompt_tokens_details"]["cached_tokens"], body["choices"]
+
+
+@pytest.mark.parametrize("split", ["-tp 3"])
+def test_checkpoints_come_back_from_the_disk_for_the_same_split_only(serve, model, split, tmp_path):
+    def restarted(*flags):
+        cache = ["--cache-dir", tmp_path, "--cache-ram", "32M", "--max-num-seqs", 2]
+        server = serve(model("qwen4_exp"), *CPU, *cache, *flags)
+        turns = [turn(server, PROMPT), turn(server, PROMPT)]
+        assert server.stop() == 0
+        return turns
+
+    (cold, on_one), _ = restarted()
+    (first, expected), from_pool = restarted(*split.split())
+    assert (cold, first) == (0, 0)
+    assert from_pool == (128, expected)
+    assert restarted(*split.split())[0] == (128, expected)
+    assert restarted("-tp", 1)[0] == (128, on_one)
+
+
+# ---- The other commands ----
+
+
+def report_of(nybble, *arguments):
+    command = [nybble, *map(str, arguments), "--json"]
+    return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+
+
+def test_eval_takes_ranks(nybble, model, tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog " * 3)
+    flags = [model("qwen3"), "--device", "cpu", "--threads", 1, "--dtype", "float32"]
+    reading = ["eval", *flags, "--text", tmp_path / "text", "--reference", model("qwen3")]
+    one, three = (report_of(nybble, *reading, "-tp", ranks) for ranks in (1, 3))
+    assert three["perplexity"] == pytest.approx(one["perplexity"], rel=1e-4)
+
+
+def test_inspect_plans_for_several_cards(nybble, pytestconfig):
+    shape = pytestconfig.rootpath / "bench/shapes/flash-next-125b"
+    one, two = (
+        report_of(nybble, "inspect", shape, "--device-memory", "48GiB", "-tp", ranks)["plan"]
+        for ranks in (1, 2)
+    )
+    assert (one["fits"], two["fits"]) == (False, True)
+    assert two["total_bytes"] == 2 * one["total_bytes"]
+    assert one["weight_bytes"] < two["weight_bytes"] < 1.03 * one["weight_bytes"]
+    assert two["weight_bytes_read_per_token"] / 2 < 0.6 * one["weight_bytes_read_per_token"]
+
+
+def test_ranks_on_gpus_are_refused(serve, tiny_model):
+    assert "add --device cpu" in refusal(serve, tiny_model(), "-tp", 2, "--device", "cuda")
