@@ -66,12 +66,28 @@ def assert_agree(serve, folder, splits, *flags, prompt=PROMPT):
 
 @pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS])
 def test_every_family_agrees_with_one_rank(serve, model, family):
-    assert_agree(serve, model(family), ["-tp 2", "-tp 3", "-tp 4", "-tp 8"], *TIGHT_CPU)
+    splits = ["-tp 2", "-tp 3", "-tp 4", "-tp 8", "-tp 3 -dcp 3", "-tp 4 -dcp 2"]
+    assert_agree(serve, model(family), splits, *TIGHT_CPU)
 
 
-def test_the_reference_agrees_with_one_rank(serve, model):
+@pytest.mark.parametrize("family", ["qwen3", "qwen4_exp"])
+def test_a_spread_cache_agrees_where_each_rank_has_more_than_a_page_and_a_budget(serve, model, family):
+    splits = ["-tp 2 -dcp 2", "-tp 4 -dcp 4", "-tp 6 -dcp 6"]
+    assert_agree(serve, model(family), splits, *TIGHT_CPU, prompt=prompt_with_ends(470))
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen4_exp"])
+def test_the_reference_agrees_with_one_rank(serve, model, family):
     flags = ["--device", "reference", *SMALL, "--embeddings-on-host", "--max-num-seqs", 1]
-    assert_agree(serve, model("qwen4_exp"), ["-tp 3"], *flags, prompt=PROMPT[:80])
+    assert_agree(serve, model(family), ["-tp 6 -dcp 3"], *flags, prompt=PROMPT[:90])
+
+
+def test_a_cache_that_is_spread_over_4_ranks_holds_4_times_the_tokens(serve, tiny_model):
+    def tokens(*flags):
+        log = serve(tiny_model("llama", head_dim=128), *CPU, "-tp", 4, *flags).log
+        return int(re.search(r"cache: (\d+) tokens", log).group(1))
+
+    assert 3.9 < tokens("-dcp", 4) / tokens() <= 4
 
 
 def test_heads_that_must_stay_together_and_a_vocabulary_that_runs_out(serve, tiny_model):
@@ -79,7 +95,7 @@ def test_heads_that_must_stay_together_and_a_vocabulary_that_runs_out(serve, tin
     heads = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 16}
     folder = tiny_model("qwen3", tokenizer=False, vocab_size=70, eos_token_id=1, **heads)
     prompt = [token % 70 for token in PROMPT]
-    assert_agree(serve, folder, ["-tp 2", "-tp 6"], *TIGHT_CPU, prompt=prompt)
+    assert_agree(serve, folder, ["-tp 2", "-tp 6", "-tp 3 -dcp 3"], *TIGHT_CPU, prompt=prompt)
 
 
 def in_csf(dialect, encode, encoding):
@@ -135,10 +151,10 @@ def mixed_requests(count):
     ]
 
 
-@pytest.mark.parametrize("split", ["-tp 3"])
-def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, split):
+@pytest.mark.parametrize(("family", "split"), [("qwen3_5_moe", "-tp 3"), ("qwen4_exp", "-tp 3 -dcp 3"), ("llama", "-tp 3 -dcp 3 --kv-cache-dtype fp8")])
+def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, family, split):
     flags = [*CPU, *split.split(), "--max-num-seqs", 32, "--no-enable-prefix-caching"]
-    server = serve(model("qwen4_exp"), *flags, "--max-parallel-prefills", 32)
+    server = serve(model(family), *flags, "--max-parallel-prefills", 32)
     requests = mixed_requests(32)
 
     def answer(request):
@@ -157,8 +173,7 @@ def turn(server, prompt):
     return body["usage"]["prompt_tokens_details"]["cached_tokens"], body["choices"]
 
 
-@pytest.mark.parametrize("split", ["-tp 3"])
-def test_checkpoints_come_back_from_the_disk_for_the_same_split_only(serve, model, split, tmp_path):
+def test_checkpoints_come_back_from_the_disk_for_the_same_split_only(serve, model, tmp_path):
     def restarted(*flags):
         cache = ["--cache-dir", tmp_path, "--cache-ram", "32M", "--max-num-seqs", 2]
         server = serve(model("qwen4_exp"), *CPU, *cache, *flags)
@@ -166,12 +181,13 @@ def test_checkpoints_come_back_from_the_disk_for_the_same_split_only(serve, mode
         assert server.stop() == 0
         return turns
 
-    (cold, on_one), _ = restarted()
-    (first, expected), from_pool = restarted(*split.split())
-    assert (cold, first) == (0, 0)
-    assert from_pool == (128, expected)
-    assert restarted(*split.split())[0] == (128, expected)
-    assert restarted("-tp", 1)[0] == (128, on_one)
+    splits = [[], ["-tp", 3], ["-tp", 3, "-dcp", 3]]
+    answers = []
+    for split in splits:
+        (cached, answer), from_pool = restarted(*split)
+        assert (cached, from_pool) == (0, (128, answer))
+        answers.append(answer)
+    assert [restarted(*split)[0] for split in splits] == [(128, answer) for answer in answers]
 
 
 # ---- The other commands ----
@@ -204,3 +220,7 @@ def test_inspect_plans_for_several_cards(nybble, pytestconfig):
 
 def test_ranks_on_gpus_are_refused(serve, tiny_model):
     assert "add --device cpu" in refusal(serve, tiny_model(), "-tp", 2, "--device", "cuda")
+
+
+def test_a_spread_must_divide_the_ranks(serve, tiny_model):
+    assert "must divide" in refusal(serve, tiny_model(), "-tp", 4, "-dcp", 3)

@@ -50,7 +50,6 @@ REFUSAL(HUB_TOKEN, "set HF_TOKEN instead, which also keeps it out of ps");
 // clang-format off
 const Flag VLLM_FLAGS[] = {
     {"--pipeline-parallel-size", "N", .alias = "-pp", .met = "1", .excuse = &ONE_GPU},
-    {"--decode-context-parallel-size", "N", .alias = "-dcp", .met = "1", .excuse = &ONE_GPU},
     {"--prefill-context-parallel-size", "N", .alias = "-pcp", .met = "1", .excuse = &ONE_GPU},
     {"--nnodes", "N", .alias = "-n", .met = "1", .excuse = &ONE_GPU},
     {"--data-parallel-size-local", "N", .met = "1", .excuse = &ONE_FRONT},

@@ -35,6 +35,7 @@ typedef struct {
     int data_parallel_size; /* replicas of the engine */
     int threads;
     int tensor_parallel_size;
+    int decode_context_parallel_size;
     double distributed_timeout_seconds;
     int max_model_len; /* the default is the model's, or what the pool holds if that is less */
     int max_num_seqs;

@@ -162,6 +162,17 @@ static bool check_numbers(const RuntimeOptions *options, Error *error)
     return true;
 }
 
+static bool check_spread(const RuntimeOptions *options, Error *error)
+{
+    int ranks = MAX(options->tensor_parallel_size, 1);
+    int spread = options->decode_context_parallel_size;
+    return spread == 0 || (spread > 0 && ranks % spread == 0) ||
+           error_field(error, "decode_context_parallel_size",
+                       "--decode-context-parallel-size %d adds no ranks, and must divide "
+                       "--tensor-parallel-size, which is %d",
+                       spread, ranks);
+}
+
 bool settings_read(const RuntimeOptions *options, Settings *settings, Error *error)
 {
     if (!options->model || !*options->model) {
@@ -170,6 +181,7 @@ bool settings_read(const RuntimeOptions *options, Settings *settings, Error *err
     *settings = (Settings){
         .load.module_formats = options->module_formats,
         .load.module_format_count = options->module_format_count,
+        .load.cache_spread = options->decode_context_parallel_size,
         .load.threads = options->threads,
         .load.embeddings_on_host = options->embeddings_on_host,
         .load.log = options->log,
@@ -180,7 +192,8 @@ bool settings_read(const RuntimeOptions *options, Settings *settings, Error *err
     int dummy = 0;
     int on_evict = 0;
     int fp8_cache = 0;
-    if (!check_numbers(options, error) || !settings_check_tiers(options, error) ||
+    if (!check_numbers(options, error) || !check_spread(options, error) ||
+        !settings_check_tiers(options, error) ||
         !choose(&CACHE_WRITES, options->cache_writes, &on_evict, error) ||
         !runtime_device_options(options, &settings->device, error) ||
         !choose(&CACHE_DTYPES, options->kv_cache_dtype, &fp8_cache, error) ||

@@ -7,9 +7,8 @@
  * Pointers in an op's description are to device memory, but for the Matrix handles. */
 #pragma once
 
-#include "base/extent.h"
 #include "kernels/matrix.h"
-#include "kernels/peers.h"
+#include "kernels/spread.h"
 #include "kernels/state.h"
 #include "kernels/step.h"
 
@@ -157,6 +156,9 @@ typedef struct {
     PagedLog cache; /* attention_page_bytes() of each page */
     CacheScales cache_scales;
     Rows output; /* activation format */
+    /* With one, `shape` is the team's, `qkv` and `output` have only this rank's own query heads,
+     * and both paged logs take spread_page_bytes(). */
+    Spread spread;
 } AttentionOp;
 
 typedef enum {

@@ -68,6 +68,7 @@ typedef struct {
     bool dummy;                 /* seeded random weights, from config.json alone */
     bool fp8_cache;             /* for attention's keys and values */
     bool embeddings_on_host;    /* look tokens up in the checkpoint's files; changes no result */
+    int cache_spread;           /* ranks that share out one attention cache; it divides a group's */
     int threads;                /* for quantizing; 0 is every core that the process may use */
     const atomic_bool *abandon; /* NULL, or set by another thread to make the load fail early */
     Log log;

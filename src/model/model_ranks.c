@@ -50,7 +50,7 @@ static ModelSizes add_sizes(const Loaded *all, int ranks)
 
 static Digest join_identities(const Loaded *all, Split split)
 {
-    const int32_t manner[] = {SPLIT_VERSION, split.ranks};
+    const int32_t manner[] = {SPLIT_VERSION, split.ranks, split.team};
     Digest identity = digest_extend((Digest){0}, manner, sizeof manner);
     for (int rank = 0; rank < split.ranks; rank++) {
         identity = digest_extend(identity, &all[rank].identity, sizeof(Digest));
@@ -63,7 +63,8 @@ static bool load_rank(const void *arguments, int rank, Error *error)
     const Loading *job = arguments;
     Model *model = job->model;
     Device *device = group_rank(model->group, rank);
-    Split split = {.rank = rank, .ranks = model->group->ranks};
+    Split split = {
+        .rank = rank, .ranks = model->group->ranks, .team = MAX(job->options.cache_spread, 1)};
     LoadOptions options = options_for_rank(job, rank);
     Model *own = model_open_rank(model->folder, model->overrides, split, error);
     model->ranks[rank] = own;

@@ -62,6 +62,31 @@ HeadShare split_heads(HeadCounts counts, Seat seat)
     return (HeadShare){heads, {own * bundle, heads.count > 0 ? bundle : 0}};
 }
 
+AttentionShare split_attention(Split *split, HeadCounts counts)
+{
+    int turn = split->blocks[SPLIT_ATTENTION]++;
+    int members = MAX(split->team, 1);
+    int teams = split->ranks / members;
+    AttentionShare share = {
+        .of_team = split_heads(counts, (Seat){(split->rank / members + turn) % teams, teams}),
+    };
+    share.own_heads = share.of_team.heads;
+    if (members == 1) {
+        return share;
+    }
+    int own = split->rank % members;
+    share.spread.team = (Extent){split->rank - own, members};
+    share.spread.groups = extent_deal(GROUPS_IN_PAGE, members, (own + turn) % members);
+    for (int member = 0; member < members; member++) {
+        share.spread.heads[member] =
+            deal_units(share.of_team.heads.count, fewest_for_columns(counts.output_width),
+                       (Seat){(member + turn) % members, members});
+    }
+    share.own_heads.first += share.spread.heads[own].first;
+    share.own_heads.count = share.spread.heads[own].count;
+    return share;
+}
+
 Cut cut_resolve(Cut cut, int whole)
 {
     if (cut.count == 0) {

@@ -5,7 +5,7 @@
  * all hold about the same bytes. A rank may be left with nothing of a small block. */
 #pragma once
 
-#include "base/extent.h"
+#include "kernels/spread.h"
 
 enum {
     SPLIT_VERSION = 1, /* raise it when any rank's share may differ: cache keys go by it */
@@ -22,6 +22,7 @@ typedef enum {
 typedef struct {
     int rank;
     int ranks;
+    int team; /* how many neighbours share out one attention cache; it divides `ranks` */
     int blocks[SPLIT_KINDS]; /* that have been declared */
 } Split;
 
@@ -55,6 +56,15 @@ typedef struct {
 /* Whole groups, if there are enough. Otherwise several seats each hold a copy of a shared head, and
  * a part of its group. */
 HeadShare split_heads(HeadCounts counts, Seat seat);
+
+typedef struct {
+    HeadShare of_team;
+    Extent own_heads; /* whose queries and output are this rank's */
+    Spread spread;
+} AttentionShare;
+
+/* For the next attention block. Teams take seats as ranks do elsewhere. */
+AttentionShare split_attention(Split *split, HeadCounts counts);
 
 /* The runs of a stored tensor's rows, columns or channels that a rank holds, in order. A zeroed one
  * is all of them. */

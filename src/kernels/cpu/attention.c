@@ -53,7 +53,8 @@ typedef struct {
     Queries all_queries; /* of all threads, one after another */
     bool sparse;
     Indexing indexing;
-    char *gathered; /* one KV head's page for each thread */
+    char *gathered;       /* one KV head's page for each thread */
+    const Teamwork *team; /* NULL unless the cache is spread */
 } Attention;
 
 static HeadCache head_cache(const Attention *attention, int row, int kv_head)
@@ -109,6 +110,9 @@ static void divide_head(float *quotients, const float *head, int width, float sc
 static void append_row(const Attention *attention, int row, int kv_head)
 {
     const AttentionOp *op = attention->op;
+    if (!spread_holds(&op->spread, row_position(attention, row))) {
+        return;
+    }
     int key_head = heads_before_query(op, op->shape.heads) + kv_head;
     float key[MOST_HEAD_WIDTH];
     norm_and_rotate(attention, key, row, key_head, op->key_norm);
@@ -227,12 +231,46 @@ static void attend_all(const Attention *attention, Queries queries, Block block,
     }
 }
 
+static char *gathering_room(const Attention *attention, int thread)
+{
+    return attention->gathered + thread * head_page_bytes(attention->format, attention->op->shape);
+}
+
+/* What a rank holds of a spread cache is gathered into pages from the sequence's start. */
+static void attend_held(const Attention *attention, Queries queries, Block block, int kv_head,
+                        int thread)
+{
+    const Spread *spread = &attention->op->spread;
+    int heads = attention->heads_per_task;
+    HeadCache cache = head_cache(attention, block.first_row, kv_head);
+    int position = row_position(attention, block.first_row);
+    int held = spread_count_held(spread, position + block.row_count);
+    for (int first = 0; first < held; first += PAGE_TOKENS) {
+        int32_t groups[GROUPS_IN_PAGE];
+        int count = DIVIDE_UP(MIN(PAGE_TOKENS, held - first), INDEX_GROUP);
+        for (int i = 0; i < count; i++) {
+            groups[i] = spread_group_at(spread, first / INDEX_GROUP + i);
+        }
+        HeadPage page = head_cache_gather(&cache, groups, count, gathering_room(attention, thread));
+        if (first + PAGE_TOKENS <= spread_count_held(spread, position + 1)) {
+            attend_page(attention, queries, block.row_count * heads, page, PAGE_TOKENS);
+            continue;
+        }
+        for (int row = 0; row < block.row_count; row++) {
+            int tokens = MIN(PAGE_TOKENS, spread_count_held(spread, position + row + 1) - first);
+            if (tokens > 0) {
+                attend_page(attention, queries_from(attention, queries, (size_t)row * heads), heads,
+                            page, tokens);
+            }
+        }
+    }
+}
+
 static void attend_chosen(const Attention *attention, Queries queries, int row, int kv_head,
                           int thread)
 {
     HeadCache cache = head_cache(attention, row, kv_head);
-    char *room =
-        attention->gathered + thread * head_page_bytes(attention->format, attention->op->shape);
+    char *room = gathering_room(attention, thread);
     Chosen chosen = indexer_chosen(&attention->indexing, row);
     for (int first = 0; first < chosen.tokens; first += PAGE_TOKENS) {
         int tokens = MIN(PAGE_TOKENS, chosen.tokens - first);
@@ -240,6 +278,25 @@ static void attend_chosen(const Attention *attention, Queries queries, int row, 
                                           DIVIDE_UP(tokens, INDEX_GROUP), room);
         attend_page(attention, queries, attention->heads_per_task, page, tokens);
     }
+}
+
+static void write_head(const Attention *attention, Queries query, int row, int head)
+{
+    const AttentionOp *op = attention->op;
+    int width = op->shape.head_width;
+    if (attention->team) {
+        Partial *partial = teamwork_partial(attention->team, row, head);
+        *partial = (Partial){.largest = query.running->largest, .total = query.running->total};
+        scale_floats(query.outputs, attention->stride, attention->reading.value);
+        memcpy(partial->sums, query.outputs, width * sizeof(float));
+        return;
+    }
+    scale_floats(query.outputs, attention->stride, attention->reading.value / query.running->total);
+    if (op->gated) {
+        const float *gates = qkv_head(op, row, heads_before_query(op, head) + 1);
+        attention->cpu->routines->sigmoid_gate(query.outputs, gates, width);
+    }
+    memcpy(row_at(op->output, row) + head * width, query.outputs, width * sizeof(float));
 }
 
 static void attend_block(void *context, int index, int thread)
@@ -267,22 +324,15 @@ static void attend_block(void *context, int index, int thread)
 
     if (attention->sparse) {
         attend_chosen(attention, queries, block.first_row, kv_head, thread);
+    } else if (attention->team) {
+        attend_held(attention, queries, block, kv_head, thread);
     } else {
         attend_all(attention, queries, block, kv_head);
     }
 
     for (int i = 0; i < count; i++) {
-        Queries query = queries_from(attention, queries, i);
-        scale_floats(query.outputs, attention->stride,
-                     attention->reading.value / query.running->total);
-        int row = block.first_row + i / heads;
-        int head = first_head + i % heads;
-        int width = op->shape.head_width;
-        if (op->gated) {
-            const float *gates = qkv_head(op, row, heads_before_query(op, head) + 1);
-            attention->cpu->routines->sigmoid_gate(query.outputs, gates, width);
-        }
-        memcpy(row_at(op->output, row) + head * width, query.outputs, width * sizeof(float));
+        write_head(attention, queries_from(attention, queries, i), block.first_row + i / heads,
+                   first_head + i % heads);
     }
 }
 
@@ -314,9 +364,8 @@ static int choose_heads_per_task(const Attention *attention)
     return heads;
 }
 
-void cpu_attention(Device *device, const AttentionOp *op)
+static Attention plan(CpuDevice *cpu, const AttentionOp *op, const Teamwork *team)
 {
-    CpuDevice *cpu = cpu_device(device);
     HostDevice *host = &cpu->host;
     if (op->shape.head_width > MOST_HEAD_WIDTH) {
         host_refuse(host, "head_dim is %d, and the CPU kernels take at most %d",
@@ -325,11 +374,12 @@ void cpu_attention(Device *device, const AttentionOp *op)
     Attention attention = {
         .cpu = cpu,
         .op = op,
-        .format = attention_cache_format(device, op->cache_scales),
+        .format = attention_cache_format(&host->device, op->cache_scales),
         .reading = {1.0F, 1.0F},
         .group = op->shape.heads / op->shape.kv_heads,
         .stride = ROUND_UP(op->shape.head_width, PANEL_ROWS),
         .sparse = op->indexer.heads > 0,
+        .team = team,
     };
     if (attention.format == FORMAT_E4M3) {
         attention.reading.key = op->cache_scales.key * E4M3_SHORTFALL;
@@ -344,15 +394,30 @@ void cpu_attention(Device *device, const AttentionOp *op)
     attention.all_queries.scores = host_take(host, queries * PAGE_TOKENS, sizeof(float));
     attention.all_queries.running = host_take(host, queries, sizeof(Running));
     if (attention.sparse) {
-        attention.indexing = indexer_plan(cpu, op);
+        attention.indexing = indexer_plan(cpu, op, team);
+    }
+    if (attention.sparse || team) {
         attention.gathered =
             host_take(host, cpu->threads, head_page_bytes(attention.format, op->shape));
     }
-    if (!host_begin(host)) {
-        return;
+    return attention;
+}
+
+void cpu_attention(Device *device, const AttentionOp *op)
+{
+    CpuDevice *cpu = cpu_device(device);
+    HostDevice *host = &cpu->host;
+    Teamwork work;
+    const Teamwork *team = NULL;
+    if (is_spread(&op->spread)) {
+        work = teamwork_plan(host, op);
+        team = &work;
+        op = &work.op;
     }
-    if (attention.sparse) {
-        indexer_run(&attention.indexing);
+    Attention attention = plan(cpu, op, team);
+    if (!host_begin(host) || (team && !teamwork_gather(team)) ||
+        (attention.sparse && !indexer_run(&attention.indexing))) {
+        return;
     }
     cut_into_blocks(&attention);
     attention.heads_per_task = choose_heads_per_task(&attention);
@@ -361,4 +426,7 @@ void cpu_attention(Device *device, const AttentionOp *op)
                     &attention);
     thread_pool_run(cpu->pool, attention.block_count * op->shape.heads / attention.heads_per_task,
                     attend_block, &attention);
+    if (team) {
+        teamwork_merge(team);
+    }
 }

@@ -19,14 +19,16 @@ size_t head_page_bytes(Format format, AttentionShape shape)
 static char *page_start(const HeadCache *cache, int index)
 {
     return paged_log_page(cache->op->cache, cache->pages[index]) +
-           cache->kv_head * head_page_bytes(cache->format, cache->op->shape);
+           cache->kv_head * spread_page_bytes(&cache->op->spread,
+                                              head_page_bytes(cache->format, cache->op->shape));
 }
 
 static char *group_start(const HeadCache *cache, int group)
 {
     int position = group * INDEX_GROUP;
     return page_start(cache, position / PAGE_TOKENS) +
-           cache_bytes(cache, position % PAGE_TOKENS * 2 * cache->op->shape.head_width);
+           cache_bytes(cache, spread_place(&cache->op->spread, position) * 2 *
+                                  cache->op->shape.head_width);
 }
 
 static HeadPage panels_at(const HeadCache *cache, char *start)
@@ -64,7 +66,7 @@ static void store_values(const HeadCache *cache, char *base, int first, const fl
 void head_cache_append(const HeadCache *cache, int position, const float *key, const float *value)
 {
     int width = cache->op->shape.head_width;
-    if (cache->op->indexer.heads > 0) {
+    if (cache->op->indexer.heads > 0 || is_spread(&cache->op->spread)) {
         char *group = group_start(cache, position / INDEX_GROUP);
         store_key(cache, group, position % INDEX_GROUP, INDEX_GROUP, key);
         store_values(cache, group, (INDEX_GROUP + position % INDEX_GROUP) * width, value, width);

@@ -1,4 +1,5 @@
-/* A page has 16 groups, so its pooled keys are one panel (routines.h): [width][16 groups].
+/* A page has 16 groups, so its pooled keys are one panel (routines.h): [width][16 groups]. A rank
+ * of a spread cache has a narrower one, and counts only the groups that it holds.
  *
  * A task takes one row. It scores the finished groups a page at a time, finds the lowest score that
  * the budget reaches, and lists the groups in the order of their positions. */
@@ -9,11 +10,7 @@
 #include "kernels/cpu/floats.h"
 #include "kernels/cpu/heads.h"
 
-enum {
-    PAGE_GROUPS = PAGE_TOKENS / INDEX_GROUP,
-};
-
-static_assert((int)PAGE_GROUPS == (int)PANEL_ROWS, "a page of pooled keys is one panel");
+static_assert((int)GROUPS_IN_PAGE == (int)PANEL_ROWS, "a page of pooled keys is one panel");
 
 /* Where a budget ends: it holds every score above this one, and the first `ties` that equal it. */
 typedef struct {
@@ -21,7 +18,7 @@ typedef struct {
     int ties;
 } Threshold;
 
-Indexing indexer_plan(CpuDevice *cpu, const AttentionOp *op)
+Indexing indexer_plan(CpuDevice *cpu, const AttentionOp *op, const Teamwork *team)
 {
     HostDevice *host = &cpu->host;
     const Indexer *indexer = &op->indexer;
@@ -35,11 +32,13 @@ Indexing indexer_plan(CpuDevice *cpu, const AttentionOp *op)
     Indexing indexing = {
         .cpu = cpu,
         .op = op,
+        .team = team,
         .raw_keys = {cpu, raw_keys, indexer->ring, indexer->width, INDEX_GROUP - 1},
         .chosen = host_take(host, host->counts.rows, (indexer->budget + 1) * sizeof(int32_t)),
     };
+    indexing.counts = host_take(host, host->counts.rows, sizeof *indexing.counts);
     int pages = DIVIDE_UP(host->limits.positions, PAGE_TOKENS);
-    indexing.scores = take_rows(host, cpu->threads, pages * PAGE_GROUPS);
+    indexing.scores = take_rows(host, cpu->threads, pages * GROUPS_IN_PAGE);
     return indexing;
 }
 
@@ -50,7 +49,8 @@ static void pool_finished_group(void *context, int row, int thread)
     const CpuDevice *cpu = indexing->cpu;
     const Indexer *indexer = &indexing->op->indexer;
     int first = step_rows(cpu->host.step)[row].position - (INDEX_GROUP - 1);
-    if (first % INDEX_GROUP != 0) {
+    const Spread *spread = &indexing->op->spread;
+    if (first % INDEX_GROUP != 0 || !spread_holds(spread, first)) {
         return;
     }
     float key[MOST_HEAD_WIDTH] = {0};
@@ -67,8 +67,8 @@ static void pool_finished_group(void *context, int row, int thread)
     CacheLane lane = {
         .format = cpu->host.device.cache_format,
         .base = paged_log_page(indexer->keys, page),
-        .first = first % PAGE_TOKENS / INDEX_GROUP,
-        .stride = PAGE_GROUPS,
+        .first = spread_place(spread, first) / INDEX_GROUP,
+        .stride = spread_page_groups(spread),
     };
     cache_store(cpu, lane, key, indexer->width);
 }
@@ -95,30 +95,38 @@ static void score_groups(const Indexing *indexing, int row, float *scores, int g
     const Indexer *indexer = &indexing->op->indexer;
     const float *queries = prepare_queries(indexing, row);
     const int32_t *pages = step_row_pages(cpu->host.step, row);
-    int page_count = DIVIDE_UP(groups, PAGE_GROUPS);
+    int page_groups = spread_page_groups(&indexing->op->spread);
+    int page_count = DIVIDE_UP(groups, page_groups);
+    /* Reading a narrow panel runs a little past its end, so that is done in a copy. */
+    float room[(MOST_HEAD_WIDTH + 2) * GROUPS_IN_PAGE / 2];
+    size_t bytes =
+        format_value_bytes(cpu->host.device.cache_format, (size_t)page_groups * indexer->width);
+    if (indexing->team) {
+        memset((char *)room + bytes, 0, GROUPS_IN_PAGE * sizeof(float));
+    }
     for (int page = 0; page < page_count; page++) {
         const char *keys = paged_log_page(indexer->keys, pages[page]);
-        float dots[INDEX_MAX_HEADS][PAGE_GROUPS] = {0};
+        float dots[INDEX_MAX_HEADS][GROUPS_IN_PAGE] = {0};
         cpu->routines->multiply_float(&(FloatPanels){
             .format = cpu->host.device.cache_format,
-            .values = keys,
+            .values = indexing->team ? memcpy(room, keys, bytes) : keys,
             .panel_count = 1,
-            .column_stride = PAGE_GROUPS,
+            .column_stride = page_groups,
             .lookahead = paged_log_page(indexer->keys, pages[MIN(page + 1, page_count - 1)]) - keys,
             .columns = indexer->width,
             .inputs = queries,
             .input_stride = indexer->width,
             .input_count = indexer->heads,
             .sums = (float *)dots,
-            .sum_stride = PAGE_GROUPS,
+            .sum_stride = GROUPS_IN_PAGE,
         });
-        float sums[PAGE_GROUPS] = {0};
+        float sums[GROUPS_IN_PAGE] = {0};
         for (int head = 0; head < indexer->heads; head++) {
-            for (int i = 0; i < PAGE_GROUPS; i++) {
+            for (int i = 0; i < GROUPS_IN_PAGE; i++) {
                 sums[i] += dots[head][i] > 0.0F ? dots[head][i] : 0.0F;
             }
         }
-        memcpy(scores + page * PAGE_GROUPS, sums, sizeof sums);
+        memcpy(scores + page * page_groups, sums, sizeof sums);
     }
 }
 
@@ -150,47 +158,85 @@ static int32_t *row_groups(const Indexing *indexing, int row)
     return indexing->chosen + (size_t)row * (indexing->op->indexer.budget + 1);
 }
 
+/* Of those that the rank holds. */
 static int positions_through(const Indexing *indexing, int row)
 {
-    return step_rows(indexing->cpu->host.step)[row].position + 1;
+    int position = step_rows(indexing->cpu->host.step)[row].position;
+    return spread_count_held(&indexing->op->spread, position + 1);
+}
+
+/* Lists the best of the rank's finished groups by their index in `scores`, and returns how many. */
+static int choose_best(const Indexing *indexing, int row, float *scores, int32_t *chosen)
+{
+    int budget = indexing->op->indexer.budget;
+    int finished = positions_through(indexing, row) / INDEX_GROUP;
+    int of_all_ranks = (step_rows(indexing->cpu->host.step)[row].position + 1) / INDEX_GROUP;
+    assert(finished <= indexing->scores.width);
+    if (of_all_ranks > budget) {
+        score_groups(indexing, row, scores, finished);
+    } else {
+        memset(scores, 0, finished * sizeof *scores);
+    }
+    Threshold threshold = {.ties = finished};
+    if (finished > budget) {
+        threshold = find_threshold(scores, finished, budget);
+    }
+    int count = 0;
+    for (int group = 0; group < finished; group++) {
+        uint32_t bits = float_to_bits(scores[group]);
+        if (bits > threshold.bits || (bits == threshold.bits && threshold.ties-- > 0)) {
+            chosen[count++] = group;
+        }
+    }
+    return count;
+}
+
+/* The unfinished group comes after the chosen ones. */
+static void close_list(const Indexing *indexing, int row, int count)
+{
+    indexing->counts[row] = count;
+    row_groups(indexing, row)[count] =
+        step_rows(indexing->cpu->host.step)[row].position / INDEX_GROUP;
 }
 
 static void choose_groups(void *context, int row, int thread)
 {
     const Indexing *indexing = context;
-    int budget = indexing->op->indexer.budget;
-    int finished = positions_through(indexing, row) / INDEX_GROUP;
-    int32_t *chosen = row_groups(indexing, row);
-    if (finished <= budget) {
-        for (int group = 0; group <= finished; group++) {
-            chosen[group] = group;
-        }
-        return;
-    }
-    assert(finished <= indexing->scores.width);
     float *scores = row_at(indexing->scores, thread);
-    score_groups(indexing, row, scores, finished);
-    Threshold threshold = find_threshold(scores, finished, budget);
-    for (int group = 0; group < finished; group++) {
-        uint32_t bits = float_to_bits(scores[group]);
-        if (bits > threshold.bits || (bits == threshold.bits && threshold.ties-- > 0)) {
-            *chosen++ = group;
-        }
+    int32_t *chosen = row_groups(indexing, row);
+    int count = choose_best(indexing, row, scores, chosen);
+    close_list(indexing, row, count);
+    uint64_t *keys = indexing->team ? teamwork_nominees(indexing->team, row) : NULL;
+    for (int i = 0; keys && i < count; i++) {
+        keys[i] = nominee_key(scores[chosen[i]], spread_group_at(&indexing->op->spread, chosen[i]));
     }
-    *chosen = finished;
 }
 
-void indexer_run(Indexing *indexing)
+static void keep_elected(void *context, int row, int thread)
+{
+    (void)thread;
+    const Indexing *indexing = context;
+    close_list(indexing, row, teamwork_chosen(indexing->team, row, row_groups(indexing, row)));
+}
+
+bool indexer_run(Indexing *indexing)
 {
     const CpuDevice *cpu = indexing->cpu;
     thread_pool_run(cpu->pool, cpu->host.counts.rows, pool_finished_group, indexing);
     history_save(&indexing->raw_keys);
     thread_pool_run(cpu->pool, cpu->host.counts.rows, choose_groups, indexing);
+    if (!indexing->team) {
+        return true;
+    }
+    if (!teamwork_elect(indexing->team)) {
+        return false;
+    }
+    thread_pool_run(cpu->pool, cpu->host.counts.rows, keep_elected, indexing);
+    return true;
 }
 
 Chosen indexer_chosen(const Indexing *indexing, int row)
 {
-    int positions = positions_through(indexing, row);
-    int finished = MIN(positions / INDEX_GROUP, indexing->op->indexer.budget);
-    return (Chosen){row_groups(indexing, row), finished * INDEX_GROUP + positions % INDEX_GROUP};
+    int unfinished = positions_through(indexing, row) % INDEX_GROUP;
+    return (Chosen){row_groups(indexing, row), indexing->counts[row] * INDEX_GROUP + unfinished};
 }

@@ -1,4 +1,5 @@
 /* Attention. A page of the cache is [token][key, value][kv head][channel]. */
+#include "kernels/host_spread.h"
 #include "kernels/reference/reference.h"
 
 /* One position's keys, with its values after them, as in a row of `qkv`. */
@@ -13,7 +14,7 @@ static CachedRow cached(const AttentionOp *op, const int32_t *pages, int positio
     Format format = op->cache_scales.key > 0 ? FORMAT_E4M3 : FORMAT_F32;
     size_t row_bytes = attention_page_bytes(op->shape, format) / PAGE_TOKENS;
     char *page = paged_log_page(op->cache, pages[position / PAGE_TOKENS]);
-    return (CachedRow){page + position % PAGE_TOKENS * row_bytes,
+    return (CachedRow){page + spread_place(&op->spread, position) * row_bytes,
                        op->shape.kv_heads * op->shape.head_width, op->cache_scales};
 }
 
@@ -78,7 +79,9 @@ static void append_row(const AttentionOp *op, const Step *step, int row)
     for (int head = 0; head < shape.kv_heads; head++) {
         reference_prepare_head(keys + head * width, width, op->key_norm, op->rope, position);
     }
-    cache_write(cached(op, step_row_pages(step, row), position), keys);
+    if (spread_holds(&op->spread, position)) {
+        cache_write(cached(op, step_row_pages(step, row), position), keys);
+    }
 }
 
 /* What one row attends to, and room to do it in. */
@@ -88,24 +91,53 @@ typedef struct {
     double *scores; /* one for each of the positions */
     double *sums;   /* one for each channel */
     float *head;
+    RankedGroup *groups;
+    const Teamwork *team; /* NULL unless the cache is spread */
 } Reading;
 
-static void list_positions(Reading *reading, const AttentionOp *op, const Step *step, int row,
-                           RankedGroup *groups)
+static bool elect_groups(const Reading *reading, const AttentionOp *op, const Step *step)
+{
+    for (int row = 0; row < step->counts.rows; row++) {
+        uint64_t *keys = teamwork_nominees(reading->team, row);
+        int count = reference_choose_groups(op, step, row, reading->groups);
+        for (int i = 0; i < count; i++) {
+            keys[i] = nominee_key((float)reading->groups[i].score, reading->groups[i].index);
+        }
+    }
+    return teamwork_elect(reading->team);
+}
+
+static int list_groups(const Reading *reading, const AttentionOp *op, const Step *step, int row,
+                       int32_t *chosen)
+{
+    if (reading->team) {
+        return teamwork_chosen(reading->team, row, chosen);
+    }
+    int count = reference_choose_groups(op, step, row, reading->groups);
+    for (int i = 0; i < count; i++) {
+        chosen[i] = reading->groups[i].index;
+    }
+    return count;
+}
+
+static void list_positions(Reading *reading, const AttentionOp *op, const Step *step, int row)
 {
     int length = step_rows(step)[row].position + 1;
     int read_from = 0;
     reading->count = 0;
     if (op->indexer.heads > 0) {
-        int chosen = reference_choose_groups(op, step, row, groups);
+        int32_t groups[INDEX_MAX_BUDGET];
+        int chosen = list_groups(reading, op, step, row, groups);
         for (int i = 0; i < chosen * INDEX_GROUP; i++) {
             reading->positions[reading->count++] =
-                groups[i / INDEX_GROUP].index * INDEX_GROUP + i % INDEX_GROUP;
+                groups[i / INDEX_GROUP] * INDEX_GROUP + i % INDEX_GROUP;
         }
         read_from = length - length % INDEX_GROUP;
     }
     for (int position = read_from; position < length; position++) {
-        reading->positions[reading->count++] = position;
+        if (spread_holds(&op->spread, position)) {
+            reading->positions[reading->count++] = position;
+        }
     }
 }
 
@@ -137,6 +169,14 @@ static void attend(const AttentionOp *op, const Step *step, int row, int head, R
         }
     }
 
+    if (reading.team) {
+        Partial *partial = teamwork_partial(reading.team, row, head);
+        *partial = (Partial){.largest = (float)highest, .total = (float)total};
+        for (int channel = 0; channel < width; channel++) {
+            partial->sums[channel] = (float)reading.sums[channel];
+        }
+        return;
+    }
     float *output = reference_row(op->output, row) + head * width;
     for (int channel = 0; channel < width; channel++) {
         double gate = op->gated ? reference_sigmoid(query[width + channel]) : 1.0;
@@ -153,8 +193,14 @@ void reference_attention(Device *device, const AttentionOp *op)
     reading.scores = host_take(host, longest, sizeof *reading.scores);
     reading.sums = host_take(host, op->shape.head_width, sizeof *reading.sums);
     reading.head = host_take(host, op->shape.head_width, sizeof *reading.head);
-    RankedGroup *groups = host_take(host, longest / INDEX_GROUP, sizeof *groups);
-    if (!host_begin(host)) {
+    reading.groups = host_take(host, longest / INDEX_GROUP, sizeof *reading.groups);
+    Teamwork team;
+    if (is_spread(&op->spread)) {
+        team = teamwork_plan(host, op);
+        reading.team = &team;
+        op = &team.op;
+    }
+    if (!host_begin(host) || (reading.team && !teamwork_gather(&team))) {
         return;
     }
     for (int row = 0; row < host->counts.rows; row++) {
@@ -162,11 +208,17 @@ void reference_attention(Device *device, const AttentionOp *op)
         if (op->indexer.heads > 0) {
             reference_index_row(op, host->step, row);
         }
-        if (op->shape.heads > 0) {
-            list_positions(&reading, op, host->step, row, groups);
-        }
+    }
+    if (reading.team && op->indexer.heads > 0 && !elect_groups(&reading, op, host->step)) {
+        return;
+    }
+    for (int row = 0; op->shape.heads > 0 && row < host->counts.rows; row++) {
+        list_positions(&reading, op, host->step, row);
         for (int head = 0; head < op->shape.heads; head++) {
             attend(op, host->step, row, head, reading);
         }
+    }
+    if (reading.team) {
+        teamwork_merge(&team);
     }
 }

@@ -3,11 +3,11 @@
 
 #include "kernels/reference/reference.h"
 
-static float *group_key(const Indexer *indexer, const int32_t *pages, int group)
+static float *group_key(const AttentionOp *op, const int32_t *pages, int group)
 {
     int position = group * INDEX_GROUP;
-    float *page = (float *)paged_log_page(indexer->keys, pages[position / PAGE_TOKENS]);
-    return page + position % PAGE_TOKENS / INDEX_GROUP * indexer->width;
+    float *page = (float *)paged_log_page(op->indexer.keys, pages[position / PAGE_TOKENS]);
+    return page + spread_place(&op->spread, position) / INDEX_GROUP * op->indexer.width;
 }
 
 void reference_index_row(const AttentionOp *op, const Step *step, int row)
@@ -23,11 +23,11 @@ void reference_index_row(const AttentionOp *op, const Step *step, int row)
 
     Ring ring = reference_ring(indexer->ring, step, row, INDEX_GROUP - 1, width);
     memcpy(ring_row(ring, position), queries + indexer->heads * width, width * sizeof(float));
-    if ((position + 1) % INDEX_GROUP != 0) {
+    if ((position + 1) % INDEX_GROUP != 0 || !spread_holds(&op->spread, position)) {
         return;
     }
     int first = position + 1 - INDEX_GROUP;
-    float *key = group_key(indexer, step_row_pages(step, row), first / INDEX_GROUP);
+    float *key = group_key(op, step_row_pages(step, row), first / INDEX_GROUP);
     for (int channel = 0; channel < width; channel++) {
         double sum = 0.0;
         for (int member = first; member <= position; member++) {
@@ -57,13 +57,13 @@ int reference_choose_groups(const AttentionOp *op, const Step *step, int row, Ra
 {
     const Indexer *indexer = &op->indexer;
     const float *queries = reference_columns(indexer->projected, row);
-    int finished = (step_rows(step)[row].position + 1) / INDEX_GROUP;
-    for (int group = 0; group < finished; group++) {
-        const float *key = group_key(indexer, step_row_pages(step, row), group);
-        groups[group] = (RankedGroup){.index = group};
+    int finished = spread_count_held(&op->spread, step_rows(step)[row].position + 1) / INDEX_GROUP;
+    for (int i = 0; i < finished; i++) {
+        groups[i] = (RankedGroup){.index = spread_group_at(&op->spread, i)};
+        const float *key = group_key(op, step_row_pages(step, row), groups[i].index);
         for (int head = 0; head < indexer->heads; head++) {
             const float *query = queries + head * indexer->width;
-            groups[group].score += fmax(0.0, reference_dot(query, key, indexer->width));
+            groups[i].score += fmax(0.0, reference_dot(query, key, indexer->width));
         }
     }
     int chosen = MIN(finished, indexer->budget);

@@ -17,7 +17,8 @@ enum {
 
 typedef struct {
     Mixer mixer;
-    AttentionSettings settings; /* with this rank's heads */
+    AttentionSettings settings; /* with the heads of this rank, or of its team */
+    Spread spread;
     const Weight *in;
     const Weight *out;
     const Vector *query_norm; /* NULL without head norms */
@@ -49,11 +50,15 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
         .cache = pass_log(pass, attention->cache_offset),
         .cache_scales = attention->cache->scales,
         .output = mixed,
+        .spread = attention->spread,
     };
     if (settings->indexer.heads > 0) {
         attend.indexer = indexer_describe(&attention->indexer, pass, projected.parts[INDEXER]);
     }
     device->ops->attention(device, &attend);
+    if (mixer->has_no_output) {
+        return;
+    }
 
     LinearOp project_out = weight_linear(attention->out, (Input){.rows = mixed}, branch.output);
     device->ops->linear(device, &project_out);
@@ -66,10 +71,11 @@ static void lay_out(Mixer *mixer, StateLayout layout)
         return;
     }
     Format format = attention_cache_format(layout.device, attention->cache->scales);
-    size_t bytes = attention_page_bytes(attention->settings.shape, format);
+    size_t bytes = spread_page_bytes(&attention->spread,
+                                     attention_page_bytes(attention->settings.shape, format));
     attention->cache_offset = layout_take_page(layout, bytes);
     if (attention->settings.indexer.heads > 0) {
-        indexer_lay_out(&attention->indexer, layout);
+        indexer_lay_out(&attention->indexer, &attention->spread, layout);
         layout.sizes->sparse_token += bytes / PAGE_TOKENS;
     } else {
         layout.sizes->cache_token += bytes / PAGE_TOKENS;
@@ -79,14 +85,14 @@ static void lay_out(Mixer *mixer, StateLayout layout)
 static const MixerMethods METHODS = {.lay_out = lay_out, .run = run};
 
 static void declare_weights(Attention *attention, Blueprint *blueprint, const char *scope,
-                            HeadShare share)
+                            const AttentionShare *share)
 {
     const AttentionSettings *settings = &attention->settings;
     AttentionShape shape = settings->shape;
     int query_rows = settings->gated ? 2 * shape.head_width : shape.head_width; /* of one head */
     int kv_rows = shape.kv_heads * shape.head_width;
-    Cut query_cut = cut_of(extent_times(share.heads, query_rows));
-    Cut kv_cut = cut_of(extent_times(share.shared_heads, shape.head_width));
+    Cut query_cut = cut_of(extent_times(share->own_heads, query_rows));
+    Cut kv_cut = cut_of(extent_times(share->of_team.shared_heads, shape.head_width));
     WeightSpec in = {
         .role = WEIGHT_MIXER_IN,
         .scope = scope,
@@ -104,13 +110,13 @@ static void declare_weights(Attention *attention, Blueprint *blueprint, const ch
         .scope = scope,
         .parts = {{.name = "o_proj", .rows = blueprint->hidden}},
         .columns = shape.heads * shape.head_width,
-        .column_cut = cut_of(extent_times(share.heads, shape.head_width)),
+        .column_cut = cut_of(extent_times(share->own_heads, shape.head_width)),
         .biased = settings->biased,
     };
     if (settings->indexer.heads > 0) {
-        /* Every rank that attends makes the same choice for itself. */
+        /* Every rank that attends runs the whole indexer. */
         in.parts[INDEXER] = indexer_part(&settings->indexer);
-        in.parts[INDEXER].cut = share.shared_heads.count > 0 ? (Cut){0} : kv_cut;
+        in.parts[INDEXER].cut = share->of_team.heads.count > 0 ? (Cut){0} : kv_cut;
         attention->indexer = indexer_declare(blueprint, scope, &settings->indexer);
     }
     attention->in = parameters_add_weight(&blueprint->parameters, &in);
@@ -124,13 +130,14 @@ Mixer *attention_declare(Blueprint *blueprint, const Layer *layer,
     const char *scope = parameters_name(parameters, layer->scope, "self_attn");
     int head_width = settings->shape.head_width;
     HeadCounts counts = {settings->shape.heads, settings->shape.kv_heads, head_width};
-    HeadShare share = split_heads(counts, split_next_seat(&blueprint->split, SPLIT_ATTENTION));
+    AttentionShare share = split_attention(&blueprint->split, counts);
 
     Attention *attention = arena_new(&parameters->arena, 1, sizeof *attention);
     attention->settings = *settings;
-    declare_weights(attention, blueprint, scope, share);
-    attention->settings.shape.heads = share.heads.count;
-    attention->settings.shape.kv_heads = share.shared_heads.count;
+    declare_weights(attention, blueprint, scope, &share);
+    attention->spread = share.spread;
+    attention->settings.shape.heads = share.of_team.heads.count;
+    attention->settings.shape.kv_heads = share.of_team.shared_heads.count;
     attention->cache = parameters_add_cache(parameters, scope);
     if (settings->head_norms) {
         attention->query_norm =

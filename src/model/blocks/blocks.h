@@ -100,7 +100,7 @@ typedef struct {
 WeightPart indexer_part(const IndexerSettings *settings);
 IndexerBlock indexer_declare(Blueprint *blueprint, const char *scope,
                              const IndexerSettings *settings);
-void indexer_lay_out(IndexerBlock *block, StateLayout layout);
+void indexer_lay_out(IndexerBlock *block, const Spread *spread, StateLayout layout);
 Indexer indexer_describe(const IndexerBlock *block, const Pass *pass, Columns projected);
 
 typedef struct {

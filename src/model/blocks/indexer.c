@@ -74,10 +74,11 @@ IndexerBlock indexer_declare(Blueprint *blueprint, const char *scope,
     return block;
 }
 
-void indexer_lay_out(IndexerBlock *block, StateLayout layout)
+void indexer_lay_out(IndexerBlock *block, const Spread *spread, StateLayout layout)
 {
     int width = block->settings.width;
-    size_t key_bytes = index_page_bytes(width, layout.device->cache_format);
+    size_t key_bytes =
+        spread_page_bytes(spread, index_page_bytes(width, layout.device->cache_format));
     size_t ring = ring_bytes(INDEX_GROUP - 1, width, layout.device->activation_format);
     block->keys_offset = layout_take_page(layout, key_bytes);
     block->ring_offset = layout_take_slot(layout, ring);
