@@ -30,6 +30,7 @@ include(cmake/dependencies.cmake)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/cli/(manual/)?[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/kernels/group/mpi/[^/]*$")
 add_library(nybble_library STATIC ${library_sources})
 target_include_directories(nybble_library PUBLIC include src)
 target_link_libraries(nybble_library PUBLIC nybble_dependencies)
@@ -53,6 +54,7 @@ add_executable(nybble src/cli/main.c)
 target_link_libraries(nybble PRIVATE nybble_cli)
 
 include(cmake/install.cmake)
+include(cmake/mpi.cmake)
 
 file(GLOB examples CONFIGURE_DEPENDS examples/*.c)
 foreach(source ${examples})

@@ -1,6 +1,7 @@
 """Fixtures for all tests. They import no torch, so a test that needs none starts quickly."""
 
 import os
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -64,6 +65,20 @@ def serve(nybble: Path) -> Iterator[Callable[..., Server]]:
         yield lambda *arguments, **options: servers.enter_context(
             Server(nybble, *arguments, **options)
         )
+
+
+@pytest.fixture(scope="session")
+def mpirun(build_dir: Path) -> Callable[[int], list[object]]:
+    """mpirun(processes) gives a Server's launcher."""
+    if not shutil.which("mpirun") or not (build_dir / "nybble-mpi.so").exists():
+        pytest.skip("there is no MPI")
+    for_open_mpi = [
+        "OMPI_ALLOW_RUN_AS_ROOT=1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
+        "OMPI_MCA_rmaps_base_oversubscribe=1",
+        "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
+    ]
+    return lambda processes: ["env", *for_open_mpi, "mpirun", "-n", processes]
 
 
 @pytest.fixture(scope="session")

@@ -11,48 +11,60 @@ FLAGS = ["-tp", 3, "--device", "cpu", "--threads", 1, "--max-num-seqs", 1]
 PAST_THE_FAULT = {"prompt": [1] * 90, "max_tokens": 200, "ignore_eos": True}
 # A failure must not have to wait for the deadline, so it gets one that outlasts the test.
 DEADLINES = {"fail": 3600, "hang": 1, "dawdle": 1}
+FELL_OFF = "rank 1: the device fell off the bus"
 
 
 @pytest.fixture
-def serve_with(build_dir, tiny_model):
-    def start(fault, when):
+def serve_with(build_dir, tiny_model, request):
+    def start(fault, when, ranks="threads"):
         return Server(
-            build_dir / "tests" / "failing_rank",
+            build_dir / "failing_rank",
             tiny_model("llama"),
             *FLAGS,
             *("--distributed-timeout-seconds", DEADLINES[fault]),
             env=os.environ | {"FAULT": f"{fault} {when}"},
+            launcher=request.getfixturevalue("mpirun")(3) if ranks == "processes" else (),
         )
 
     return start
 
 
+def assert_failed(status, ranks):
+    """mpirun's status may be that of a rank that it has killed."""
+    assert status == 1 if ranks == "threads" else status > 0
+
+
 @pytest.mark.parametrize(
-    ("fault", "when", "message"),
+    ("fault", "when", "ranks", "message"),
     [
-        ("fail", "open", "rank 1: the device fell off the bus"),
-        ("fail", "load", "rank 1: the device fell off the bus"),
-        ("hang", "load", "rank 1 hangs: it has got nowhere for 1 s while loading the weights"),
+        ("fail", "open", "threads", FELL_OFF),
+        ("fail", "load", "threads", FELL_OFF),
+        ("fail", "load", "processes", FELL_OFF),
+        ("hang", "load", "threads", "rank 1 hangs: it has got nowhere for 1 s while loading"),
     ],
 )
-def test_a_fault_at_the_start(serve_with, fault, when, message):
+def test_a_fault_at_the_start(serve_with, fault, when, ranks, message):
     with pytest.raises(StartError, match=message) as failure:
-        serve_with(fault, when)
-    assert failure.value.status == 1
+        serve_with(fault, when, ranks)
+    assert_failed(failure.value.status, ranks)
 
 
 @pytest.mark.parametrize(
-    ("fault", "message"),
-    [("fail", b"rank 1: the device fell off the bus"), ("hang", b"rank 1 hangs")],
+    ("fault", "ranks", "message"),
+    [
+        ("fail", "threads", FELL_OFF),
+        ("fail", "processes", FELL_OFF),
+        ("hang", "threads", "rank 1 hangs"),
+    ],
 )
-def test_a_fault_in_mid_step(serve_with, fault, message):
+def test_a_fault_in_mid_step(serve_with, fault, ranks, message):
     requests = post(PAST_THE_FAULT | {"stream": True}) + b"GET /health HTTP/1.1\r\n\r\n"
-    with serve_with(fault, "step") as server, connect(server, requests) as connection:
-        stream, health = read_to_end(connection).split(b"data: [DONE]")
-        assert stream.count(b"data: ") > 1
-        assert message in stream.rpartition(b"data: ")[2]
-        assert b"HTTP/1.1 503" in health
-        assert server.process.wait(PATIENCE_SECONDS) == 1
+    with serve_with(fault, "step", ranks) as server, connect(server, requests) as connection:
+        stream, health = read_to_end(connection).decode().split("data: [DONE]")
+        assert stream.count("data: ") > 1
+        assert message in stream.rpartition("data: ")[2]
+        assert "HTTP/1.1 503" in health
+        assert_failed(server.process.wait(PATIENCE_SECONDS), ranks)
 
 
 def test_a_load_may_outlast_the_deadline_while_it_gets_on(serve_with):

@@ -90,6 +90,14 @@ def test_the_packaged_program_serves_with_the_packaged_flags(package, tiny_model
         assert server.stop() == 0
 
 
+def test_the_package_runs_under_mpirun_but_needs_no_mpi(package, mpirun, tiny_model):
+    fields = re.findall(r"^(\w+): .*mpi", (package / "DEBIAN/control").read_text(), re.MULTILINE)
+    assert "Depends" not in fields
+    flags = ["-tp", 2, "--device", "cpu", "--kv-cache-memory-bytes", "16M"]
+    with Server(package / "usr/bin/nybble", tiny_model(), *flags, launcher=mpirun(2)) as server:
+        assert server.complete("Hello", max_tokens=3, ignore_eos=True)["usage"]["total_tokens"] > 3
+
+
 def test_systemd_accepts_the_unit(prefix, tmp_path):
     if not shutil.which("systemd-analyze"):
         pytest.skip("there is no systemd")

@@ -6,6 +6,7 @@
 
 #include "cli/console.h"
 #include "cli/options.h"
+#include "engine/launched.h"
 #include "server/server.h"
 
 /* Each client takes a descriptor, and the usual soft limit is only 1,024. */
@@ -18,7 +19,32 @@ static void allow_many_clients(void)
     }
 }
 
-int command_serve(const Options *options)
+/* mpirun kills all ranks as soon as one ends, so a follower leaves the first a moment to tell its
+ * clients. */
+static int fail(const RuntimeOptions *options, const Error *error)
+{
+    int status = console_fail(&options->log, error);
+    if (options->launch.ranks == 0) {
+        return status;
+    }
+    launched_call_off(options, error);
+    if (options->launch.rank > 0) {
+        sleep(1);
+    }
+    _exit(status);
+}
+
+/* mpirun passes signals on to every rank, and it is for the first to end the others. */
+static int follow(const RuntimeOptions *options)
+{
+    signal(SIGINT, SIG_IGN);
+    signal(SIGTERM, SIG_IGN);
+    signal(SIGPIPE, SIG_IGN);
+    Error error = {0};
+    return launched_follow(options, &error) ? EXIT_SUCCESS : fail(options, &error);
+}
+
+static int serve(const Options *options, const RuntimeOptions *runtime_options)
 {
     const ServeFlags *flags = &options->serve;
     const Log *log = &options->runtime.log;
@@ -49,13 +75,23 @@ int command_serve(const Options *options)
 
     Error error = {0};
     Server *server = server_open(&settings, &error);
-    Runtime *runtime = server ? runtime_open(&options->runtime, &error) : NULL;
+    Runtime *runtime = server ? runtime_open(runtime_options, &error) : NULL;
     if (runtime && !server_run(server, runtime, &error)) {
         /* Tidying up, even in exit handlers, could wait for ever on a broken device. */
         _exit(console_fail(log, &error));
     }
-    int status = runtime ? EXIT_SUCCESS : console_fail(log, &error);
+    int status = runtime ? EXIT_SUCCESS : fail(runtime_options, &error);
     runtime_close(runtime);
     server_close(server);
     return status;
+}
+
+int command_serve(const Options *options)
+{
+    RuntimeOptions runtime = options->runtime;
+    Error error = {0};
+    if (!launched_take_options(&runtime, &error)) {
+        return fail(&runtime, &error);
+    }
+    return runtime.launch.rank > 0 ? follow(&runtime) : serve(options, &runtime);
 }

@@ -37,6 +37,7 @@ typedef struct {
     int tensor_parallel_size;
     int decode_context_parallel_size;
     double distributed_timeout_seconds;
+    Launch launch;     /* see launched.h; any rank but the first gets no engine */
     int max_model_len; /* the default is the model's, or what the pool holds if that is less */
     int max_num_seqs;
     int max_num_batched_tokens;

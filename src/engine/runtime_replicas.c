@@ -192,7 +192,8 @@ static bool open_folder(const Start *whole, Error *error)
               side_by_side(openings, count, start_load, error) &&
               divide_memory(openings, count, error) &&
               make_tiers(openings, whole->options, error) &&
-              side_by_side(openings, count, prepare, error) && open_engine(openings, count, error);
+              side_by_side(openings, count, prepare, error) &&
+              (whole->options->launch.rank > 0 || open_engine(openings, count, error));
     free(openings);
     if (ok) {
         log_line(&whole->options->log, LOG_INFO, "engine%s ready in %.1f s", count > 1 ? "s" : "",

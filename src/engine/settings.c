@@ -122,6 +122,7 @@ bool runtime_device_options(const RuntimeOptions *options, DeviceOptions *device
         .float32 = float32,
         .portable = options->portable_kernels,
         .ranks = options->tensor_parallel_size,
+        .launch = options->launch,
         .timeout = options->distributed_timeout_seconds,
     };
     return true;

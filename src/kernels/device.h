@@ -7,8 +7,8 @@
 
 #include "base/digest.h"
 #include "base/error.h"
+#include "kernels/group/launcher.h"
 #include "kernels/ops.h"
-#include "kernels/peers.h"
 
 typedef enum {
     DEVICE_AUTO, /* CUDA if it is built in, present and able; otherwise the CPU */
@@ -28,6 +28,7 @@ typedef struct {
      * and `card` counts groups of so many GPUs. */
     int ranks;
     double timeout; /* the seconds after which a rank is hung; 0 is the default */
+    Launch launch;  /* if it has ranks, they are processes */
 } DeviceOptions;
 
 /* The ops of one step. `run` calls the same ops with the same arguments each time, and nothing else

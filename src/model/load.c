@@ -60,6 +60,9 @@ bool load_floats(const Load *load, const float *values, int count, float **on_de
 
 bool load_vector(const Load *load, Vector *vector, float *values, Error *error)
 {
+    if (load->blueprint->split.ranks > 1) {
+        vector->whole = digest_extend((Digest){0}, values, vector->count * sizeof *values);
+    }
     int lines = MAX(vector->taps, 1);
     cut_values(vector->cut, values, lines, vector->count / lines);
     return vector_held(vector) == 0 ||

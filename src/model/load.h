@@ -53,8 +53,7 @@ Format load_table_output(const Load *load, const HostTable *table);
 /* Leaves a table in the checkpoint's files, and says so. */
 bool load_map_table(const Load *load, HostTable *table, Checkpoint *checkpoint, Error *error);
 
-/* False if the load has been abandoned. A rank that does not call it now and then counts as hung.
- */
+/* False if the load has been abandoned. A rank that stops calling it counts as hung. */
 bool load_goes_on(const Load *load, Error *error);
 
 /* Fails if the load has been abandoned. */

@@ -58,6 +58,26 @@ static Digest join_identities(const Loaded *all, Split split)
     return identity;
 }
 
+/* What ranks on different hosts can compare. The identity of their files differs even for copies.
+ * But each reads every vector whole, and training leaves few of those as they were. */
+static Digest digest_recipe(const Model *model, const LoadOptions *options)
+{
+    const Description *description = &model->description;
+    const int32_t choices[] = {description->blueprint.split.team, options->dummy,
+                               options->fp8_cache, options->embeddings_on_host,
+                               options->prefill_bits};
+    Digest digest = digest_extend((Digest){0}, choices, sizeof choices);
+    for (const Weight *weight = description->blueprint.parameters.weights; weight;
+         weight = weight->next) {
+        digest = digest_extend(digest, &weight->shape.format, sizeof weight->shape.format);
+    }
+    for (const Vector *vector = description->blueprint.parameters.vectors; vector;
+         vector = vector->next) {
+        digest = digest_extend(digest, &vector->whole, sizeof vector->whole);
+    }
+    return digest_extend(digest, description->config_text, strlen(description->config_text));
+}
+
 static bool load_rank(const void *arguments, int rank, Error *error)
 {
     const Loading *job = arguments;
@@ -71,8 +91,10 @@ static bool load_rank(const void *arguments, int rank, Error *error)
     if (!own || !model_load(own, device, &options, error)) {
         return false;
     }
+    Digest recipe = digest_recipe(own, &options);
     Loaded all[MAX_RANKS];
-    if (!group_gather(device, &(Loaded){own->sizes, own->identity}, all, sizeof *all, error)) {
+    if (!group_agree(device, &recipe, sizeof recipe, "its config or its weights", error) ||
+        !group_gather(device, &(Loaded){own->sizes, own->identity}, all, sizeof *all, error)) {
         return false;
     }
     ModelSizes total = add_sizes(all, split.ranks);

@@ -82,6 +82,7 @@ struct Vector {
     const char *name;   /* of the tensor */
     int count;          /* as stored */
     Cut cut;            /* of its channels */
+    Digest whole;       /* of all its values, on one of several ranks */
     int taps;           /* of a convolution */
     float epsilon;      /* of a norm */
     bool zero_centered; /* a norm that is stored as its weight - 1 */

@@ -4,7 +4,7 @@ import json
 import re
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,14 +27,20 @@ class Server:
     """A running server on a free port. Use it in a `with`, or call stop()."""
 
     def __init__(
-        self, nybble: Path, model: Path | str, *flags: object, env: dict[str, str] | None = None
+        self,
+        nybble: Path,
+        model: Path | str,
+        *flags: object,
+        env: dict[str, str] | None = None,
+        launcher: Sequence[object] = (),
     ) -> None:
         self.model = str(model)  # the name that it serves, unless a flag gives another
         self.url = ""  # "http://127.0.0.1:PORT"
         self._lines: list[str] = []
         self._settled = threading.Event()
+        command = [*launcher, nybble, "serve", self.model, "--port", 0, *flags]
         self.process = subprocess.Popen(
-            [str(nybble), "serve", self.model, "--port", "0", *map(str, flags)],
+            [str(word) for word in command],
             stdin=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
             text=True,

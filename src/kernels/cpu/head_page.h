@@ -13,8 +13,7 @@
  *     values          [4 tokens][head_width]
  *
  * It gathers the groups that a row has chosen into panels, and multiplies those. A cache that is
- * spread over ranks is kept and read in the same way, since a rank has only some groups of a page.
- */
+ * spread over ranks is kept and read in the same way, as a rank has only some groups of a page. */
 #pragma once
 
 #include "kernels/cpu/cpu.h"
@@ -42,6 +41,5 @@ void head_cache_append(const HeadCache *cache, int position, const float *key, c
 /* A page of a cache that is not in groups, counted from the sequence's start. */
 HeadPage head_cache_page(const HeadCache *cache, int index);
 
-/* Makes a page in `room`, of head_page_bytes(), from up to 16 groups of a cache that is in groups.
- */
+/* Makes a page in `room`, of head_page_bytes(), from up to 16 groups of a cache in groups. */
 HeadPage head_cache_gather(const HeadCache *cache, const int32_t *groups, int count, char *room);

@@ -13,8 +13,7 @@
 
 /* ---- Failing ---- */
 
-/* The first failure stands: the later ones are ranks that gave up because of it. */
-static void break_crew(Crew *crew, const Error *error)
+void crew_break(Crew *crew, const Error *error)
 {
     pthread_mutex_lock(&crew->lock);
     if (!crew->is_broken) {
@@ -40,11 +39,14 @@ static void do_job(Member *member)
     Crew *crew = member->crew;
     Error error = {0};
     if (!crew->job.run(crew->arguments, member->peers.rank, &error)) {
-        /* Bad input is no fault of the rank that comes upon it. */
-        if (error.kind == ERROR_SYSTEM) {
+        /* Bad input is no fault of the rank that finds it, unless that has files of its own. */
+        if (error.kind == ERROR_SYSTEM || crew->options.launcher) {
             error_prefix(&error, "rank %d", member->peers.rank);
         }
-        break_crew(crew, &error);
+        if (member->has_joined && !crew->is_broken) {
+            crew->options.launcher->tell(&error);
+        }
+        crew_break(crew, &error);
     }
     member->has_job = false;
     bell_ring(&crew->finished);
@@ -92,7 +94,7 @@ static int find_hung_rank(Crew *crew, double seconds)
         unsigned beats = member->beats;
         member->stale_seconds = beats == member->beats_seen ? member->stale_seconds + seconds : 0;
         member->beats_seen = beats;
-        if (member->stale_seconds < crew->options.timeout) {
+        if (member->stale_seconds < crew->job.timeout) {
             any_gets_on = true;
         } else if (its_awaited == AWAITS_NOBODY) {
             return rank;
@@ -101,6 +103,20 @@ static int find_hung_rank(Crew *crew, double seconds)
         }
     }
     return any_gets_on ? AWAITS_NOBODY : awaited;
+}
+
+static void report_hang(Crew *crew, int rank)
+{
+    char who[32] = "some rank";
+    if (rank != AWAITS_ANYBODY) {
+        snprintf(who, sizeof who, "rank %d", rank);
+    }
+    Error error;
+    error_set(&error, ERROR_SYSTEM,
+              "%s hangs: it has got nowhere for %g s while %s; if it is only slow, raise "
+              "--distributed-timeout-seconds",
+              who, crew->job.timeout, crew->job.what);
+    crew_break(crew, &error);
 }
 
 static void watch(Crew *crew)
@@ -116,12 +132,7 @@ static void watch(Crew *crew)
         /* If this thread stood still for long, so did the whole process. */
         int hung = find_hung_rank(crew, MIN(seconds, 2 * TICK_SECONDS));
         if (hung != AWAITS_NOBODY) {
-            Error error;
-            error_set(&error, ERROR_SYSTEM,
-                      "rank %d hangs: it has got nowhere for %g s while %s; if it is only slow, "
-                      "raise --distributed-timeout-seconds",
-                      hung, crew->options.timeout, crew->job.what);
-            break_crew(crew, &error);
+            report_hang(crew, hung);
         }
     }
 }
@@ -132,8 +143,9 @@ static void hand_out(Crew *crew, Job job)
 {
     assert(job.argument_bytes <= sizeof crew->arguments);
     crew->job = job;
+    crew->job.timeout = job.timeout > 0 ? job.timeout : crew->options.timeout;
     memcpy(crew->arguments, job.arguments, job.argument_bytes);
-    for (int rank = 0; rank < crew->options.ranks; rank++) {
+    for (int rank = crew->options.local.first; rank < extent_end(crew->options.local); rank++) {
         Member *member = &crew->members[rank];
         member->beats_seen = member->beats;
         member->stale_seconds = 0;
@@ -191,7 +203,8 @@ static int start_threads(Crew *crew)
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     int failure = 0;
-    for (int rank = 0; !failure && rank < crew->options.ranks; rank++) {
+    Extent local = crew->options.local;
+    for (int rank = local.first; !failure && rank < extent_end(local); rank++) {
         Member *member = &crew->members[rank];
         failure = pthread_create(&member->thread, NULL, member_main, member);
         member->is_started = !failure;
@@ -211,6 +224,10 @@ Crew *crew_open(const CrewOptions *options, Error *error)
     for (int rank = 0; rank < options->ranks; rank++) {
         Member *member = &crew->members[rank];
         member->peers = (Peers){rank, options->ranks, trade_between_threads, go_on};
+        if (options->launcher) {
+            member->peers.trade = trade_between_processes;
+            member->peers.go_on = go_on_among_processes;
+        }
         member->crew = crew;
         member->awaited = AWAITS_NOBODY;
         bell_init(&member->bell);

@@ -5,9 +5,8 @@
  * at once, and the other ranks are asked to give up. */
 #pragma once
 
-#include "base/error.h"
 #include "base/extent.h"
-#include "kernels/peers.h"
+#include "kernels/group/launcher.h"
 
 enum {
     CREW_ARGUMENT_BYTES = 256,
@@ -17,6 +16,8 @@ typedef struct Crew Crew;
 
 typedef struct {
     int ranks;
+    Extent local; /* all of them, or with a launcher one */
+    const Launcher *launcher;
     double timeout; /* in seconds: a rank that gets nowhere for so long is hung */
 } CrewOptions;
 
@@ -27,10 +28,11 @@ typedef struct {
     bool (*run)(const void *arguments, int rank, Error *error);
     const void *arguments;
     size_t argument_bytes;
+    double timeout; /* 0 is the crew's */
 } Job;
 
 /* `arguments` is a variable. */
-#define JOB(what, run, arguments) ((Job){(what), (run), &(arguments), sizeof(arguments)})
+#define JOB(what, run, arguments) ((Job){(what), (run), &(arguments), sizeof(arguments), 0})
 
 Crew *crew_open(const CrewOptions *options, Error *error);
 
@@ -45,3 +47,17 @@ bool crew_run(Crew *crew, Job job, Error *error);
 
 /* Whether every rank has left its job. After a failure it waits a moment for that, once. */
 bool crew_settle(Crew *crew);
+
+/* ---- With a launcher, on the rank's thread ---- */
+
+/* Waits for the other processes. It comes before all trades. */
+bool crew_join(Crew *crew, Launch *launch, Error *error);
+
+/* While it is idle, a rank may wait for others without end. */
+void crew_set_idle(Peers *peers, bool is_idle);
+
+/* ---- With a launcher, for a process that has failed and is about to _exit() ---- */
+
+/* If it has not joined yet, it does so just to tell the others, who would wait for it until their
+ * deadline: MPICH's mpirun overlooks the end of a process that never began to join. */
+void crew_call_off(Launch launch, const Error *cause);

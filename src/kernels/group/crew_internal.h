@@ -10,6 +10,7 @@
 
 enum {
     AWAITS_NOBODY = -1,
+    AWAITS_ANYBODY = -2,
 };
 
 typedef struct {
@@ -24,6 +25,11 @@ typedef struct {
     atomic_int awaited; /* a rank that it is waiting for */
     /* By the rank that they come from. The taker sets one back to NULL when it has its copy. */
     _Atomic(const void *) offers[MAX_RANKS];
+
+    /* Its own, with a launcher. */
+    bool has_joined;
+    bool is_idle;
+    double last_told;
 
     /* The watcher's own. */
     unsigned beats_seen;
@@ -58,4 +64,10 @@ static inline bool member_go_on(Member *member)
     return !member->crew->is_broken;
 }
 
+/* The first failure stands: the later ones are ranks that gave up because of it. */
+void crew_break(Crew *crew, const Error *error);
+
+/* For Peers. */
 bool trade_between_threads(Peers *peers, const Trade trades[MAX_RANKS]);
+bool trade_between_processes(Peers *peers, const Trade trades[MAX_RANKS]);
+bool go_on_among_processes(Peers *peers);

@@ -1,8 +1,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include <xxhash.h>
+
 #include "base/memory.h"
 #include "base/thread_pool.h"
+#include "base/version.h"
 #include "kernels/group/group_internal.h"
 
 Extent group_local_ranks(const Device *group)
@@ -25,14 +28,44 @@ bool group_settle(Device *group)
     return crew_settle(group_of(group)->crew);
 }
 
+/* The crew keeps the error that is the cause. */
+bool group_trade(Peers *peers, const Trade trades[MAX_RANKS], Error *error)
+{
+    return peers->trade(peers, trades) || error_set(error, ERROR_SYSTEM, "another rank has failed");
+}
+
 bool group_gather(const Device *rank, const void *own, void *all, size_t bytes, Error *error)
 {
     Trade trades[MAX_RANKS] = {0};
     for (int other = 0; other < rank->peers->count; other++) {
         trades[other] = (Trade){own, bytes, (char *)all + other * bytes, bytes};
     }
-    return rank->peers->trade(rank->peers, trades) ||
-           error_set(error, ERROR_SYSTEM, "another rank has failed");
+    return group_trade(rank->peers, trades, error);
+}
+
+/* Gives a rank whose hash is not this one's, or this rank if there is none. */
+static bool find_dissenter(const Device *rank, uint64_t hash, int *dissenter, Error *error)
+{
+    uint64_t all[MAX_RANKS] = {0};
+    if (!group_gather(rank, &hash, all, sizeof hash, error)) {
+        return false;
+    }
+    *dissenter = rank->peers->rank;
+    for (int other = 0; other < rank->peers->count; other++) {
+        *dissenter = all[other] != hash ? other : *dissenter;
+    }
+    return true;
+}
+
+bool group_agree(const Device *rank, const void *own, size_t bytes, const char *what, Error *error)
+{
+    int dissenter = 0;
+    return find_dissenter(rank, XXH3_64bits(own, bytes), &dissenter, error) &&
+           (dissenter == rank->peers->rank ||
+            error_set(error, ERROR_INVALID,
+                      "all ranks need the same program, flags and model, and the same kind of "
+                      "device, but rank %d differs in %s",
+                      dissenter, what));
 }
 
 /* ---- Planning ---- */
@@ -47,7 +80,8 @@ static bool plan_rank(const void *arguments, int rank, Error *error)
 {
     const Planning *job = arguments;
     Device *device = job->group->ranks[rank];
-    return device->methods->plan(device, job->program, job->limits, error);
+    return group_agree(device, &job->limits, sizeof job->limits, "the limits of a step", error) &&
+           device->methods->plan(device, job->program, job->limits, error);
 }
 
 static bool group_plan(Device *device, Program program, StepCounts limits, Error *error)
@@ -64,21 +98,20 @@ static bool group_plan(Device *device, Program program, StepCounts limits, Error
     return true;
 }
 
-static Device *rank_of_job(const void *arguments, int rank)
-{
-    return (*(Group *const *)arguments)->ranks[rank];
-}
-
 static bool prepare_rank(const void *arguments, int rank, Error *error)
 {
-    Device *device = rank_of_job(arguments, rank);
-    return device->methods->prepare(device, error);
+    Device *device = group_of_job(arguments)->ranks[rank];
+    char ready[MAX_RANKS];
+    /* No rank goes on to serve, or to wait for orders, while another may still fail to start. */
+    return device->methods->prepare(device, error) && group_gather(device, "", ready, 1, error);
 }
 
 static bool group_prepare(Device *device, Error *error)
 {
-    return crew_run(group_of(device)->crew, JOB("preparing its steps", prepare_rank, device),
-                    error);
+    Group *group = group_of(device);
+    group->is_prepared =
+        crew_run(group->crew, JOB("preparing its steps", prepare_rank, group), error);
+    return group->is_prepared;
 }
 
 /* ---- Steps ---- */
@@ -107,8 +140,10 @@ static void group_post_masks(Device *device)
 
 static bool submit_to_rank(const void *arguments, int rank, Error *error)
 {
-    Device *device = rank_of_job(arguments, rank);
-    return device->methods->submit(device, (*(Group *const *)arguments)->step, error);
+    Group *group = group_of_job(arguments);
+    Device *device = group->ranks[rank];
+    return (!group->launcher || order_step(group, error)) &&
+           device->methods->submit(device, group->step, error);
 }
 
 static bool group_submit(Device *device, const Step *step, Error *error)
@@ -123,25 +158,32 @@ static bool group_submit(Device *device, const Step *step, Error *error)
     return crew_run(group->crew, JOB("running a step", submit_to_rank, group), error);
 }
 
-static bool await_rank(const void *arguments, int rank, Error *error)
+/* A rank that went its own way would spoil every later token, and nothing else would show it. */
+bool group_await_rank(Group *group, int rank, int samples, Error *error)
 {
-    Group *group = *(Group *const *)arguments;
     Device *device = group->ranks[rank];
-    return device->methods->wait(device, &group->results[rank], error);
+    StepResult *result = &group->results[rank];
+    if (!device->methods->wait(device, result, error)) {
+        return false;
+    }
+    uint64_t hash = 0;
+    for (int i = 0; i < samples; i++) {
+        hash = XXH3_64bits_withSeed(&result->outcomes[i].chosen.token, sizeof(int32_t), hash);
+    }
+    int dissenter = 0;
+    return find_dissenter(device, hash, &dissenter, error) &&
+           (dissenter == rank ||
+            error_set(error, ERROR_SYSTEM,
+                      "it drew other tokens than rank %d: check that both have the same weights, "
+                      "and run nybble check",
+                      dissenter));
 }
 
-/* A rank that went its own way would spoil every later token, and nothing else would show it. */
-static bool check_agreement(const Group *group, int rank, int samples, Error *error)
+static bool await_rank(const void *arguments, int rank, Error *error)
 {
-    const StepOutcome *expected = group->results[group->local.first].outcomes;
-    for (int i = 0; i < samples; i++) {
-        if (group->results[rank].outcomes[i].chosen.token != expected[i].chosen.token) {
-            return error_set(error, ERROR_SYSTEM,
-                             "ranks %d and %d drew different tokens: run nybble check",
-                             group->local.first, rank);
-        }
-    }
-    return true;
+    Group *group = group_of_job(arguments);
+    return (!group->launcher || order_await(group, error)) &&
+           group_await_rank(group, rank, group->in_flight[0].samples, error);
 }
 
 static bool group_wait(Device *device, StepResult *result, Error *error)
@@ -150,13 +192,9 @@ static bool group_wait(Device *device, StepResult *result, Error *error)
     if (!crew_run(group->crew, JOB("running a step", await_rank, group), error)) {
         return false;
     }
-    int samples = group->in_flight[0].samples;
     memmove(group->in_flight, group->in_flight + 1, --group->steps * sizeof *group->in_flight);
     *result = group->results[group->local.first];
     for (int rank = group->local.first + 1; rank < extent_end(group->local); rank++) {
-        if (!check_agreement(group, rank, samples, error)) {
-            return false;
-        }
         result->routed_experts = MAX(result->routed_experts, group->results[rank].routed_experts);
     }
     return true;
@@ -164,7 +202,7 @@ static bool group_wait(Device *device, StepResult *result, Error *error)
 
 static bool time_rank(const void *arguments, int rank, Error *error)
 {
-    Group *group = *(Group *const *)arguments;
+    Group *group = group_of_job(arguments);
     Device *device = group->ranks[rank];
     return device->methods->measure_bandwidth(device, &group->bandwidths[rank], error);
 }
@@ -186,6 +224,9 @@ static bool group_measure_bandwidth(Device *device, double *bandwidth, Error *er
 static void group_close(Device *device)
 {
     Group *group = group_of(device);
+    if (group->launcher && group->is_prepared) {
+        group_disband(group);
+    }
     if (group->crew && !crew_settle(group->crew)) {
         return;
     }
@@ -194,6 +235,7 @@ static void group_close(Device *device)
     }
     crew_close(group->crew);
     pthread_mutex_destroy(&group->lock);
+    free(group->staging);
     free(group->step);
     free(group);
 }
@@ -221,23 +263,35 @@ typedef struct {
     size_t setting;
 } Opening;
 
+static DeviceOptions options_for_rank(DeviceOptions options, int rank, int neighbours)
+{
+    int threads = options.threads ? options.threads : thread_pool_usable_cores();
+    options.threads = MAX(threads / neighbours, 1);
+    options.sharers = MAX(options.sharers, 1) * neighbours;
+    options.card = options.card * neighbours + rank % neighbours;
+    options.ranks = 1;
+    return options;
+}
+
 static bool open_rank(const void *arguments, int rank, Error *error)
 {
     const Opening *job = arguments;
     Group *group = job->group;
-    DeviceOptions options = job->options;
-    int threads = options.threads ? options.threads : thread_pool_usable_cores();
-    options.threads = MAX(threads / options.ranks, 1);
-    options.sharers = MAX(options.sharers, 1) * options.ranks;
-    options.card = options.card * options.ranks + rank;
-    options.ranks = 1;
-    Device *device = job->open(&options, job->setting, error);
-    if (device) {
-        assert(device->ops->exchange);
-        device->peers = crew_peers(group->crew, rank);
+    Launch launch = {.neighbours = job->options.ranks};
+    if (group->launcher && !crew_join(group->crew, &launch, error)) {
+        return false;
     }
+    DeviceOptions options = options_for_rank(job->options, rank, launch.neighbours);
+    Device *device = job->open(&options, job->setting, error);
     group->ranks[rank] = device;
-    return device != NULL;
+    if (!device) {
+        return false;
+    }
+    assert(device->ops->exchange);
+    device->peers = crew_peers(group->crew, rank);
+    Digest identity = device_identity(device);
+    return group_agree(device, version_string(), strlen(version_string()), "its version", error) &&
+           group_agree(device, &identity, sizeof identity, "its device's arithmetic", error);
 }
 
 static void describe(Group *group)
@@ -249,7 +303,9 @@ static void describe(Group *group)
     description.peers = NULL;
     description.ranks = group->device.ranks;
     description.kernel_path = first->kernel_path ? first->kernel_path : first->name;
-    description.steps_in_flight = MIN(first->steps_in_flight, (int)COUNT_OF(group->in_flight));
+    /* Other processes get a step's masks with the step. */
+    int most_steps = group->launcher ? 1 : (int)COUNT_OF(group->in_flight);
+    description.steps_in_flight = MIN(first->steps_in_flight, most_steps);
     snprintf(description.name, sizeof description.name, "%d ranks, each %.100s", description.ranks,
              first->name);
     group->device = description;
@@ -257,17 +313,25 @@ static void describe(Group *group)
 
 Device *group_open(const DeviceOptions *options, RankOpener *open, size_t setting, Error *error)
 {
+    bool is_launched = options->launch.ranks > 0;
+    const Launcher *launcher = is_launched ? launcher_open(error) : NULL;
+    if (is_launched && !launcher) {
+        return NULL;
+    }
     Group *group = memory_new(1, sizeof *group);
+    group->launcher = launcher;
     group->device = (Device){.methods = &METHODS, .ranks = options->ranks};
-    group->local = (Extent){0, options->ranks};
+    group->local = is_launched ? (Extent){options->launch.rank, 1} : (Extent){0, options->ranks};
     pthread_mutex_init(&group->lock, NULL);
     CrewOptions crew = {
         .ranks = options->ranks,
+        .local = group->local,
+        .launcher = launcher,
         .timeout = options->timeout > 0 ? options->timeout : GROUP_DEFAULT_TIMEOUT,
     };
     group->crew = crew_open(&crew, error);
     Opening job = {group, *options, open, setting};
-    if (!group->crew || !crew_run(group->crew, JOB("opening its device", open_rank, job), error)) {
+    if (!group->crew || !crew_run(group->crew, JOB("starting", open_rank, job), error)) {
         group_close(&group->device);
         return NULL;
     }

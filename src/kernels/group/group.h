@@ -34,5 +34,12 @@ bool group_settle(Device *group);
 /* For a job: gives every rank all ranks' values, as all[rank]. */
 bool group_gather(const Device *rank, const void *own, void *all, size_t bytes, Error *error);
 
+/* For a job: fails unless all ranks give the same bytes. `what` ends the error's message. */
+bool group_agree(const Device *rank, const void *own, size_t bytes, const char *what, Error *error);
+
+/* Under a launcher every process goes through the same calls, as far as prepare(). Then all but the
+ * first call this, which runs their part of the first's steps and moves until that closes. */
+bool group_follow(Device *group, Error *error);
+
 /* A rank's part of what the group has allocated. Takes NULL. */
 void *group_part(Device *group, const void *memory, int rank);

@@ -20,6 +20,10 @@ typedef struct {
     Device device;
     Crew *crew;
     Extent local;
+    const Launcher *launcher; /* NULL if the ranks are threads */
+    bool is_prepared;
+    char *staging; /* for a follower's moves */
+    size_t staging_bytes;
     Device *ranks[MAX_RANKS];
     DeviceMemory memory;
     Step *step; /* a copy, since a rank may outlast a submit() that fails */
@@ -47,8 +51,35 @@ static inline Device *first_rank(const Group *group)
     return group->ranks[group->local.first];
 }
 
-/* ---- memory.c: for the table of DeviceMethods ---- */
+/* Of a job whose argument is just the group. */
+static inline Group *group_of_job(const void *arguments)
+{
+    return *(Group *const *)arguments;
+}
 
+bool group_trade(Peers *peers, const Trade trades[MAX_RANKS], Error *error);
+
+/* For a job: waits for the rank's oldest step, which has so many samples. */
+bool group_await_rank(Group *group, int rank, int samples, Error *error);
+
+/* ---- orders.c: under a launcher ---- */
+
+/* For rank 0's jobs. */
+bool order_step(Group *group, Error *error);
+bool order_await(Group *group, Error *error);
+
+/* The other ranks' parts of the moves. */
+bool order_moves(Group *group, const Move *moves, int count, Error *error);
+
+/* For every process, as it closes. Rank 0's call ends the others' group_follow(). */
+void group_disband(Group *group);
+
+/* ---- memory.c ---- */
+
+/* NULL for host memory. */
+Block *group_find_block(Group *group, const void *address);
+
+/* For the table of DeviceMethods. */
 DeviceMemory group_memory(Device *device);
 void *group_allocate(Device *device, size_t bytes, Error *error);
 void group_release(Device *device, void *memory);

@@ -49,6 +49,9 @@ static bool allocate_part(const void *arguments, int rank, Error *error)
     const BlockJob *job = arguments;
     Device *device = job->group->ranks[rank];
     size_t bytes = DIVIDE_UP(job->block->bytes, job->group->device.ranks);
+    if (!group_agree(device, &bytes, sizeof bytes, "the size of the cache", error)) {
+        return false;
+    }
     job->block->parts[rank] = device->methods->allocate(device, bytes, error);
     return job->block->parts[rank] != NULL;
 }
@@ -77,8 +80,7 @@ void *group_allocate(Device *device, size_t bytes, Error *error)
     return name;
 }
 
-/* NULL for host memory. */
-static Block *find_block(Group *group, const void *address)
+Block *group_find_block(Group *group, const void *address)
 {
     Block *found = NULL;
     pthread_mutex_lock(&group->lock);
@@ -97,7 +99,7 @@ void group_release(Device *device, void *memory)
     if (!memory || !crew_settle(group->crew)) {
         return;
     }
-    Block *block = find_block(group, memory);
+    Block *block = group_find_block(group, memory);
     for (int rank = group->local.first; rank < extent_end(group->local); rank++) {
         group->ranks[rank]->methods->release(group->ranks[rank], block->parts[rank]);
     }
@@ -109,7 +111,7 @@ void group_release(Device *device, void *memory)
 
 void *group_part(Device *device, const void *memory, int rank)
 {
-    const Block *block = find_block(group_of(device), memory);
+    const Block *block = group_find_block(group_of(device), memory);
     return block ? block->parts[rank] + ((const char *)memory - block->name) / device->ranks : NULL;
 }
 
@@ -139,7 +141,7 @@ bool group_transfer(Device *device, const Move *moves, int count, Error *error)
             }
         }
     }
-    return true;
+    return !group->launcher || order_moves(group, moves, count, error);
 }
 
 /* Pinning serves every device of a kind. */
