@@ -15,6 +15,7 @@ from support.fp4_dialects import fp4_experts
 from support.fp8 import fp8_model
 from support.oracle import TIGHT, prompt_with_ends, score
 from support.server import refusal
+from support.sockets import wait_for
 from support.tensors import Tensor
 from support.tiny import (
     FAMILIES,
@@ -64,14 +65,19 @@ def assert_agree(serve, folder, splits, *flags, prompt=PROMPT):
         TIGHT.check(found, alone.logprobs)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS])
-def test_every_family_agrees_with_one_rank(serve, model, family):
-    splits = ["-tp 2", "-tp 3", "-tp 4", "-tp 8", "-tp 3 -dcp 3", "-tp 4 -dcp 2"]
+@pytest.mark.parametrize(("index", "family"), list(enumerate([*FAMILIES, *HYBRIDS])))
+def test_every_family_agrees_with_one_rank(serve, model, index, family):
+    """Each also takes a turn at the larger numbers."""
+    splits = [f"-tp {ranks} -dcp {spread}" for ranks in (2, 3, 4) for spread in (1, ranks)]
+    larger = ["-tp 5", "-tp 8 -dcp 8", "-tp 7 -dcp 7", "-tp 6 -dcp 2", "-tp 5 -dcp 5", "-tp 7"]
+    splits += ["-tp 8", larger[index % len(larger)]]
     assert_agree(serve, model(family), splits, *TIGHT_CPU)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen4_exp"])
-def test_a_spread_cache_agrees_where_each_rank_has_more_than_a_page_and_a_budget(serve, model, family):
+def test_a_spread_cache_agrees_where_each_rank_has_more_than_a_page_and_a_budget(
+    serve, model, family
+):
     splits = ["-tp 2 -dcp 2", "-tp 4 -dcp 4", "-tp 6 -dcp 6"]
     assert_agree(serve, model(family), splits, *TIGHT_CPU, prompt=prompt_with_ends(470))
 
@@ -151,7 +157,14 @@ def mixed_requests(count):
     ]
 
 
-@pytest.mark.parametrize(("family", "split"), [("qwen3_5_moe", "-tp 3"), ("qwen4_exp", "-tp 3 -dcp 3"), ("llama", "-tp 3 -dcp 3 --kv-cache-dtype fp8")])
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [
+        ("qwen3_5_moe", "-tp 3"),
+        ("qwen4_exp", "-tp 3 -dcp 3"),
+        ("llama", "-tp 3 -dcp 3 --kv-cache-dtype fp8"),
+    ],
+)
 def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, family, split):
     flags = [*CPU, *split.split(), "--max-num-seqs", 32, "--no-enable-prefix-caching"]
     server = serve(model(family), *flags, "--max-parallel-prefills", 32)
@@ -167,9 +180,9 @@ def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, fam
     assert len({choice["text"] for choice in alone}) > 24
 
 
-def turn(server, prompt):
+def turn(server, prompt, **fields):
     """How much of the prompt was cached, and the answer."""
-    body = server.complete(prompt, max_tokens=4, seed=1, logprobs=1, ignore_eos=True)
+    body = server.complete(prompt, max_tokens=4, seed=1, logprobs=1, ignore_eos=True, **fields)
     return body["usage"]["prompt_tokens_details"]["cached_tokens"], body["choices"]
 
 
@@ -188,6 +201,14 @@ def test_checkpoints_come_back_from_the_disk_for_the_same_split_only(serve, mode
         assert (cached, from_pool) == (0, (128, answer))
         answers.append(answer)
     assert [restarted(*split)[0] for split in splits] == [(128, answer) for answer in answers]
+
+
+def test_replicas_may_have_ranks(serve, model):
+    expected = turn(serve(model("qwen3_5"), *CPU, "-tp", 2), PROMPT)
+    server = serve(model("qwen3_5"), *CPU, "-tp", 2, "-dp", 2)
+    assert turn(server, PROMPT) == expected
+    assert turn(server, PROMPT, cache_salt="for the other engine") == expected
+    wait_for(lambda: "; engine 1; " in server.log)
 
 
 # ---- The other commands ----
