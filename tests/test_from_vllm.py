@@ -120,8 +120,8 @@ def test_the_flags_of_the_other_profiles_are_taken(show, line):
 @pytest.mark.parametrize(
     ("line", "way_out"),
     [
-        ("--tensor-parallel-size 2", "CUDA_VISIBLE_DEVICES"),
-        ("--decode-context-parallel-size 2", "one GPU"),
+        ("--pipeline-parallel-size 2", "--tensor-parallel-size"),
+        ("--nnodes 2", "mpirun"),
         ("--data-parallel-rank 1", "--data-parallel-size"),
         ("--cpu-offload-gb 10", "--embeddings-on-host"),
         ("--ssl-certfile a.pem", "reverse proxy"),
@@ -289,7 +289,7 @@ SWELLING = "".join(f"\n  a{i + 1}: &a{i + 1} [*a{i}, *a{i}]" for i in range(60))
     [
         ("host: h\nprot: 1", "line 2: unknown flag --prot; did you mean --port?"),
         ("\n\nport: x", "line 3: --port takes a whole number"),
-        ("tensor-parallel-size: 2", "line 1: --tensor-parallel-size 2 is not supported"),
+        ("pipeline-parallel-size: 2", "line 1: --pipeline-parallel-size 2 is not supported"),
         ("port: [1, 2]", "--port: expected one value"),
         ("allow-credentials: maybe", "takes true or false"),
         ("api-key:", "--api-key needs a value"),

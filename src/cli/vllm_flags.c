@@ -7,9 +7,9 @@
 #define REFUSAL(name, text) static const Excuse name = {.refuses = true, .reason = (text)}
 
 /* Not built yet. */
-REFUSAL(ONE_GPU, "nybble runs a model on one GPU; leave the flag out if the model fits on one, and "
-                 "give --data-parallel-size for an engine on each card of CUDA_VISIBLE_DEVICES");
-NOTICE(NO_RANKS, "there is one process, and an engine has one GPU");
+REFUSAL(OTHER_SPLIT, "nybble does not split a model in that way; leave the flag out, and see "
+                     "--tensor-parallel-size and --data-parallel-size");
+NOTICE(NO_EXCHANGE, "a model is not split over GPUs yet");
 NOTICE(WIDE_CACHE, "the cache has no such format, so it has 16 bits and holds fewer tokens");
 NOTICE(STORED_SCALES, "an FP8 cache has the checkpoint's scales, or 1");
 NOTICE(NO_DRAFTS, "there is no speculation, which would change only the speed");
@@ -20,6 +20,9 @@ REFUSAL(NO_OFFLOAD, "weights cannot overflow into host memory; leave the flag ou
 /* Done in another way. */
 REFUSAL(ONE_FRONT, "all engines run in this one process; leave the flag out, and give their number "
                    "as --data-parallel-size");
+REFUSAL(OWN_LAUNCH, "for several hosts, start nybble serve with mpirun, and leave the flag out");
+NOTICE(OWN_RANKS, "ranks are threads, or processes that mpirun starts, behind one HTTP front");
+NOTICE(OWN_SPLIT, "each rank has a part of every expert, and of every page of a spread cache");
 NOTICE(OWN_KERNELS, "nybble has its own kernels, and compiles and tunes nothing at start");
 NOTICE(OWN_LOADER, "nybble has one loader, for safetensors");
 NOTICE(NO_PYTHON, "no code of a checkpoint is ever run");
@@ -49,26 +52,26 @@ REFUSAL(HUB_TOKEN, "set HF_TOKEN instead, which also keeps it out of ps");
 
 // clang-format off
 const Flag VLLM_FLAGS[] = {
-    {"--pipeline-parallel-size", "N", .alias = "-pp", .met = "1", .excuse = &ONE_GPU},
-    {"--prefill-context-parallel-size", "N", .alias = "-pcp", .met = "1", .excuse = &ONE_GPU},
-    {"--nnodes", "N", .alias = "-n", .met = "1", .excuse = &ONE_GPU},
+    {"--pipeline-parallel-size", "N", .alias = "-pp", .met = "1", .excuse = &OTHER_SPLIT},
+    {"--prefill-context-parallel-size", "N", .alias = "-pcp", .met = "1", .excuse = &OTHER_SPLIT},
+    {"--nnodes", "N", .alias = "-n", .met = "1", .excuse = &OWN_LAUNCH},
     {"--data-parallel-size-local", "N", .met = "1", .excuse = &ONE_FRONT},
     {"--data-parallel-rank", "N", .met = "0", .excuse = &ONE_FRONT},
-    {"--headless", .met = "false", .excuse = &ONE_GPU},
+    {"--headless", .met = "false", .excuse = &OWN_LAUNCH},
 
-    {"--enable-expert-parallel", .alias = "-ep", .met = "false", .excuse = &NO_RANKS},
-    {"--disable-custom-all-reduce", .excuse = &NO_RANKS},
-    {"--distributed-executor-backend", "NAME", .excuse = &NO_RANKS},
-    {"--cp-kv-cache-interleave-size", "N", .excuse = &NO_RANKS},
-    {"--dcp-kv-cache-interleave-size", "N", .excuse = &NO_RANKS},
-    {"--dcp-comm-backend", "NAME", .excuse = &NO_RANKS},
-    {"--all2all-backend", "NAME", .excuse = &NO_RANKS},
-    {"--data-parallel-address", "HOST", .excuse = &NO_RANKS},
-    {"--data-parallel-rpc-port", "N", .excuse = &NO_RANKS},
-    {"--node-rank", "N", .excuse = &NO_RANKS},
-    {"--master-addr", "HOST", .excuse = &NO_RANKS},
-    {"--master-port", "N", .excuse = &NO_RANKS},
-    {"--api-server-count", "N", .alias = "-asc", .met = "1", .excuse = &NO_RANKS},
+    {"--enable-expert-parallel", .alias = "-ep", .met = "false", .excuse = &OWN_SPLIT},
+    {"--disable-custom-all-reduce", .excuse = &NO_EXCHANGE},
+    {"--distributed-executor-backend", "NAME", .excuse = &OWN_RANKS},
+    {"--cp-kv-cache-interleave-size", "N", .excuse = &OWN_SPLIT},
+    {"--dcp-kv-cache-interleave-size", "N", .excuse = &OWN_SPLIT},
+    {"--dcp-comm-backend", "NAME", .excuse = &OWN_SPLIT},
+    {"--all2all-backend", "NAME", .excuse = &OWN_SPLIT},
+    {"--data-parallel-address", "HOST", .excuse = &OWN_RANKS},
+    {"--data-parallel-rpc-port", "N", .excuse = &OWN_RANKS},
+    {"--node-rank", "N", .excuse = &OWN_RANKS},
+    {"--master-addr", "HOST", .excuse = &OWN_RANKS},
+    {"--master-port", "N", .excuse = &OWN_RANKS},
+    {"--api-server-count", "N", .alias = "-asc", .met = "1", .excuse = &OWN_RANKS},
 
     {"--calculate-kv-scales", .met = "false", .excuse = &STORED_SCALES},
 
