@@ -43,7 +43,7 @@ static void embed_logs_its_tokens_and_reads_the_slot(void **state)
     int32_t log[2][PAGE_TOKENS + 1] = {0};
     float output[2][COLUMNS];
     float logits[2][3] = {{0.0F, 0.0F, 1.0F}};
-    EmbedOp embed = {table, {(char *)log, sizeof log[0]}, one_step_rows(*output, COLUMNS)};
+    EmbedOp embed = {table, {(char *)log, sizeof log[0]}, one_step_rows(*output, COLUMNS), 0};
     SampleOp sample = {one_step_rows(*logits, 3), embed.tokens};
     OneOfEach ops = {.embed = &embed, .sample = &sample};
     one_step_plan(device, &ops);

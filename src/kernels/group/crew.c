@@ -43,7 +43,7 @@ static void do_job(Member *member)
         if (error.kind == ERROR_SYSTEM || crew->options.launcher) {
             error_prefix(&error, "rank %d", member->peers.rank);
         }
-        if (member->has_joined && !crew->is_broken) {
+        if (crew->options.launcher && member->has_joined && !crew->is_broken) {
             crew->options.launcher->tell(&error);
         }
         crew_break(crew, &error);

@@ -37,7 +37,7 @@ bool trade_between_threads(Peers *peers, const Trade trades[MAX_RANKS])
     if (!member_go_on(member)) {
         return false;
     }
-    Trade open[MAX_RANKS];
+    Trade open[MAX_RANKS] = {0};
     for (int rank = 0; rank < peers->count; rank++) {
         open[rank] = trades[rank];
         if (trades[rank].sent_bytes > 0) {

@@ -126,7 +126,7 @@ static void list_positions(Reading *reading, const AttentionOp *op, const Step *
     int read_from = 0;
     reading->count = 0;
     if (op->indexer.heads > 0) {
-        int32_t groups[INDEX_MAX_BUDGET];
+        int32_t groups[INDEX_MAX_BUDGET] = {0};
         int chosen = list_groups(reading, op, step, row, groups);
         for (int i = 0; i < chosen * INDEX_GROUP; i++) {
             reading->positions[reading->count++] =
