@@ -218,6 +218,7 @@ bool start_make_tiers(Start *start, Error *error)
         .folder = options->cache_dir,
         .max_bytes = options->cache_disk,
         .identity = cache->identity,
+        .arithmetic = device_arithmetic(runtime->device),
         .page_bytes = facts.page_bytes,
         .snapshot_bytes = facts.slot_bytes,
         .log = options->log,

@@ -79,10 +79,15 @@ void device_close(Device *device)
     }
 }
 
+int device_arithmetic(const Device *device)
+{
+    return device->kind == DEVICE_CUDA ? CUDA_ARITHMETIC : CPU_ARITHMETIC;
+}
+
 Digest device_identity(const Device *device)
 {
     const int32_t arithmetic[] = {
-        ARITHMETIC_VERSION,
+        device_arithmetic(device),
         device->kind,
         device->activation_format,
         device->cache_format,

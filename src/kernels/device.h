@@ -151,6 +151,9 @@ Device *device_open(const DeviceOptions *options, Error *error);
 /* Takes NULL. Release the device's memory and matrices first. */
 void device_close(Device *device);
 
+/* The ARITHMETIC_VERSION since which this kind of device has given the same bits. */
+int device_arithmetic(const Device *device);
+
 /* Stands for all that a device's bits depend on. The number of threads is no part of that. */
 Digest device_identity(const Device *device);
 

@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/random.h"
+#include "kernels/arithmetic.h"
 #include "support/scratch.h"
 
 enum {
@@ -31,6 +32,7 @@ DiskRig *rig_create(void)
     rig->options = (DiskOptions){
         .folder = rig->folder,
         .identity = {{1}},
+        .arithmetic = ARITHMETIC_VERSION,
         .page_bytes = RIG_PAGE_BYTES,
         .snapshot_bytes = RIG_SNAPSHOT_BYTES,
         .log = {.line = keep_line, .context = rig},

@@ -304,6 +304,23 @@ static void test_older_arithmetic_is_reclaimed_and_newer_left_alone(void **state
     disk_close(disk);
 }
 
+static void test_a_version_that_changed_other_devices_alone_keeps_the_cache(void **state)
+{
+    DiskRig *rig = *state;
+    Disk *disk = rig_open(rig);
+    write_ok(rig, disk, A, PAGES(1), MESSAGE);
+    write_ok(rig, disk, C, PAGES(3), MESSAGE);
+    disk_close(disk);
+    rig_sql(rig, "index.sqlite",
+            "UPDATE checkpoint SET arithmetic = arithmetic - iif(row_count = 64, 2, 1)");
+    rig->options.arithmetic--;
+    disk = rig_open(rig);
+    assert_true(rig_count_becomes(rig, RIG_BLOCKS, 5));
+    assert_int_equal(rig_restore(rig, disk, A), 0);
+    assert_int_equal(rig_restore(rig, disk, C), PAGES(3));
+    disk_close(disk);
+}
+
 /* ---- The folder ---- */
 
 static void test_all_files_are_private(void **state)
@@ -390,6 +407,7 @@ int main(void)
         RIGGED(test_a_side_request_supersedes_nothing_that_the_main_one_needs),
         RIGGED(test_instructions_in_use_are_kept),
         RIGGED(test_older_arithmetic_is_reclaimed_and_newer_left_alone),
+        RIGGED(test_a_version_that_changed_other_devices_alone_keeps_the_cache),
         RIGGED(test_all_files_are_private),
         RIGGED(test_a_folder_that_cannot_be_ours_is_refused),
         RIGGED(test_missing_folders_are_made),

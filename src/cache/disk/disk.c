@@ -77,6 +77,7 @@ Disk *disk_open(const DiskOptions *options, Error *error)
     disk->janitor.index = index_database(folder, PATIENCE_SECONDS);
     disk->janitor.layout = &disk->layout;
     disk->janitor.max_bytes = disk->max_bytes;
+    disk->janitor.arithmetic = options->arithmetic;
     if (!janitor_start(&disk->janitor, error) ||
         !notes_start(&disk->notes, folder, options->identity, note_bytes, error)) {
         disk_close(disk);

@@ -15,6 +15,7 @@ typedef struct {
     const char *folder; /* made if it is missing */
     size_t max_bytes;   /* for the whole folder; 0 picks a size that suits the file system */
     Digest identity;    /* as in CacheOptions */
+    int arithmetic;     /* the device's; what builds before that version wrote is deleted */
     size_t page_bytes;
     size_t snapshot_bytes; /* cut into parts of page_bytes, of which the last may be short */
     Log log;

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include "cache/disk/index.h"
-#include "kernels/arithmetic.h"
 
 enum {
     /* Other writers wait while this many files are deleted, and get their turn in the pause. */
@@ -89,11 +88,11 @@ bool index_evict_down_to(Database *index, int64_t bytes)
     return true;
 }
 
-void index_evict_older_arithmetic(Database *index)
+void index_evict_older_arithmetic(Database *index, int version)
 {
     Query older = SQL_QUERY(
         index, "SELECT page, last_block, arithmetic, used FROM checkpoint WHERE arithmetic < ?",
-        SQL_NUMBER(ARITHMETIC_VERSION));
+        SQL_NUMBER(version));
     while (query_next(older)) {
         evict(index, older, EVERYTHING);
     }

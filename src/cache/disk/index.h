@@ -56,8 +56,8 @@ bool index_find(Database *index, const BlockLayout *layout, const CacheQuery *qu
 /* False if writes in progress alone take more than this. */
 bool index_evict_down_to(Database *index, int64_t bytes);
 
-/* Those that no build from this one on can hit. */
-void index_evict_older_arithmetic(Database *index);
+/* Those that builds before that ARITHMETIC_VERSION wrote. */
+void index_evict_older_arithmetic(Database *index, int version);
 
 void index_abandon_write(Database *index, int64_t number);
 

@@ -85,7 +85,7 @@ static bool evict_at_start(Janitor *janitor)
 {
     Database *index = &janitor->index;
     database_begin_writing(index);
-    index_evict_older_arithmetic(index);
+    index_evict_older_arithmetic(index, janitor->arithmetic);
     janitor_refresh_hits(janitor, index);
     index_evict_down_to(index, janitor->max_bytes);
     return database_commit(index);

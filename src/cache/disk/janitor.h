@@ -14,13 +14,14 @@ typedef struct {
     Database index;
     const BlockLayout *layout;
     int64_t max_bytes;
+    int arithmetic;
     unsigned inspected; /* the connection to the index */
 
     Digest hits[JANITOR_HITS]; /* last pages; under the worker's lock */
     int hit_count;
 } Janitor;
 
-/* It has its index, layout and max_bytes. */
+/* It has its index, layout, max_bytes and arithmetic. */
 bool janitor_start(Janitor *janitor, Error *error);
 
 /* As worker_stop(). */
