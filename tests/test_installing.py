@@ -203,7 +203,7 @@ def test_completions(shell, prefix, nybble, tmp_path):
         "nybble c": {"chat", "check", "convert"},
         "nybble serve my": {"my-model"},
         "nybble serve m --": flags_in_help(nybble, "serve") | {"--help"},
-        "nybble check --": {"--device", "--threads", "--help"},
+        "nybble check --": {"--device", "--threads", "--quick", "--help"},
         "nybble serve m --cache-writes ": {"always", "on-evict"},
         "nybble chat m --device=c": {"cpu", "cuda"},
         "nybble convert a b -q ": {"nvfp4", "mxfp4", "mxfp8"},

@@ -116,8 +116,8 @@ static bool describe(Trial *trial, int index)
 static void run(Device *device, const void *context)
 {
     const Operands *operands = context;
-    device->ops->embed(device,
-                       &(EmbedOp){operands->matrices[0], operands->logs[0], operands->outputs[0]});
+    EmbedOp embed = {operands->matrices[0], operands->logs[0], .output = operands->outputs[0]};
+    device->ops->embed(device, &embed);
     device->ops->sample(device, &(SampleOp){operands->inputs[0], operands->logs[0]});
 }
 
