@@ -139,7 +139,7 @@ struct BandScales<LAYOUT, true> {
     const Record *spares;
     uint32_t bases;
     RunHeader<LAYOUT> header;
-    uint2 scales;
+    uint2 scales = {};
 
     __device__ void open(const char *band_end, const Record *spare_records)
     {

@@ -194,6 +194,7 @@ struct Cargo {
     void add(const T *&array, size_t size)
     {
         if (size > 0) {
+            assert(array);
             memcpy(bay->host + bytes, array, size);
             array = reinterpret_cast<const T *>(bay->device + bytes);
             bytes += size;

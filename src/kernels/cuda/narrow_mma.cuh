@@ -22,7 +22,8 @@ struct Nvfp4Fragment {
 
 /* One output of mma_nvfp4(), for a card that lacks the instruction. It is there so that the rest of
  * the kernel can be checked on such a card, and is far too slow to serve. */
-static __device__ __noinline__ float emulate_nvfp4(Nvfp4Fragment a, uint4 b, int output)
+static __device__ __attribute__((noinline)) float emulate_nvfp4(Nvfp4Fragment a, uint4 b,
+                                                                int output)
 {
     int row_lanes = 4 * quad_index();
     int column_lanes = 4 * (2 * quad_lane() + output % 2);
