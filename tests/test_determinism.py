@@ -5,6 +5,7 @@ The simulator shows this for the scheduler alone. Here the real kernels answer, 
 
 import json
 import random
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +17,7 @@ REQUEST_COUNT = 32
 PROMPT_LENGTHS = [1, 2, 17, 40, 63, 64, 65, 5, 128, 9, 193, 30, 300]
 SMALL_POOL_TOKENS = 24 * 64
 LONG_ANSWER = 700
+SMALL_DELTA = {"num_heads": 1, "head_dim": 64}
 
 SAMPLING = [
     {"temperature": 0},
@@ -90,7 +92,28 @@ def assert_same(found, expected):
 def test_answers_do_not_depend_on_company(serve, tiny_model, device, family, quantization):
     model = tiny_model(family)
     flags = ["--device", device, *(["--quantization", quantization] if quantization else [])]
-    flags += ["--max-num-seqs", REQUEST_COUNT]
+    check_in_company(serve, model, flags, small_pool_bytes(model))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flags"),
+    [
+        ("gpt_oss", {}, ["--quantization", "mxfp4"]),
+        ("mimo_v2_flash", {"num_attention_heads": 2}, ["--kv-cache-dtype", "fp8"]),
+        ("glm5_next", {"kv_lora_rank": 128, "linear_attn_config": SMALL_DELTA}, []),
+        ("deepseek_v4", {"head_dim": 128}, ["--quantization", "nvfp4"]),
+    ],
+)
+def test_nor_do_they_in_cpu_families(nybble, serve, tiny_model, family, settings, flags):
+    model = tiny_model(family, **settings)
+    flags = ["--device", "cpu", *flags]
+    report = subprocess.check_output([nybble, "inspect", model, *flags, "--json"])
+    pool_bytes = SMALL_POOL_TOKENS * json.loads(report)["plan"]["bytes_per_token"]
+    check_in_company(serve, model, flags, pool_bytes)
+
+
+def check_in_company(serve, model, flags, pool_bytes):
+    flags = [*flags, "--max-num-seqs", REQUEST_COUNT]
     requests = mixed_requests()
 
     room = ["--max-num-batched-tokens", 2048, "--kv-cache-memory-bytes", 2**28]
@@ -105,7 +128,7 @@ def test_answers_do_not_depend_on_company(serve, tiny_model, device, family, qua
     assert "preempted" not in roomy.log
 
     flags += ["--threads", 2, "--max-num-batched-tokens", 100]
-    cramped = serve(model, *flags, "--kv-cache-memory-bytes", small_pool_bytes(model))
+    cramped = serve(model, *flags, "--kv-cache-memory-bytes", pool_bytes)
     assert_same(answers_together(cramped, requests), alone)
     cramped.stop()
     assert "preempted" in cramped.log

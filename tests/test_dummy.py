@@ -12,6 +12,8 @@ from support.tiny import write_model
 
 SHAPES = Path(__file__).parent.parent / "bench/shapes"
 MIXTURES = ["moe-30b-a3b", "hybrid-35b-a3b", "flash-next-125b"]
+CPU_MIXTURES = ["gpt-oss-120b", "mimo-flash-36-layers"]
+CPU_MIXTURES += ["glm-flash-32-layers", "deepseek-flash-36-layers"]
 VOCABULARY = 4096
 FLAGS = ["--load-format", "dummy", "--max-model-len", "512", "--kv-cache-memory-bytes", str(2**27)]
 FLAGS += ["--max-num-seqs", "32"]
@@ -33,6 +35,16 @@ def narrow_shape(name, **settings):
         "hc_lowrank": 64,
         "ple_embed_dim": 256,
         "indexer_budget": 64,
+        "intermediate_size": 64,
+        "swa_num_key_value_heads": 1,
+        "v_head_dim": 64,
+        "q_lora_rank": 64,
+        "kv_lora_rank": 64,
+        "qk_nope_head_dim": 64,
+        "index_n_heads": 2,
+        "linear_num_heads": 1,
+        "o_groups": 1,
+        "o_lora_rank": 64,
     }
     config = json.loads((SHAPES / name / "config.json").read_text())
     return config | {key: narrow[key] for key in narrow.keys() & config.keys()} | settings
@@ -40,13 +52,22 @@ def narrow_shape(name, **settings):
 
 @pytest.mark.parametrize("shape", MIXTURES)
 def test_routing_is_spread(nybble, tmp_path, device, shape):
-    config = narrow_shape(shape)
+    check_routing(nybble, tmp_path, device, narrow_shape(shape))
+
+
+@pytest.mark.parametrize("shape", CPU_MIXTURES)
+def test_routing_is_spread_in_cpu_families(nybble, tmp_path, shape):
+    check_routing(nybble, tmp_path, "cpu", narrow_shape(shape, num_attention_heads=1, head_dim=192))
+
+
+def check_routing(nybble, tmp_path, device, config):
     folder = write_model(tmp_path, config, None)
     command = [nybble, "bench", folder, *FLAGS, "--device", device, "--json"]
     command += ["--concurrency", "8,32", "--prefill", "none", "--repeats", "1"]
     command += ["--context", "4", "--decode-tokens", "8"]
     report = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-    experts, chosen = config["num_experts"], config["num_experts_per_tok"]
+    (experts,) = (count for key, count in config.items() if key.endswith("_experts"))
+    chosen = config["num_experts_per_tok"]
     for streams, result in zip((8, 32), report["decode"], strict=True):
         uniform = experts * (1 - (1 - chosen / experts) ** streams)
         assert result["experts_per_layer"] == pytest.approx(uniform, rel=0.1)

@@ -16,7 +16,7 @@ from support.oracle import (
 )
 from support.server import Server, StartError
 from support.tensors import Tensor
-from support.tiny import tiny_config, tiny_tensors, write_model
+from support.tiny import CPU_FAMILIES, tiny_config, tiny_tensors, write_model
 
 FP8 = ["--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", "16M", "--max-model-len", 512]
 ATTENTION = "model.layers.0.self_attn"
@@ -55,7 +55,7 @@ def with_fp8_cache(model, key_scale, value_scale):
     def with_cache(ids, use_cache):
         return model(ids, past_key_values=Cache())
 
-    with_cache.named_parameters, with_cache.config = model.named_parameters, model.config
+    with_cache.named_parameters = model.named_parameters
     return with_cache
 
 
@@ -131,3 +131,16 @@ def test_a_restart_hits_with_the_same_bits_and_only_in_fp8(
     assert ask() == (128, first)
     cached, wide = ask("--kv-cache-dtype", "auto")
     assert cached == 0 and wide != first
+
+
+@pytest.mark.parametrize("family", CPU_FAMILIES)
+def test_windows_latents_and_pooled_rows_are_rounded_alike_on_both_back_ends(
+    serve, tiny_model, family
+):
+    """It moves their results, and the reference's just as the CPU's."""
+    folder = tiny_model(family)
+    scored = score(serve(folder, *FP8, "--device", "cpu", "--dtype", "float32"), PROMPT, 40)
+    again = score(serve(folder, *FP8, "--device", "reference"), scored.tokens, 1).logprobs[:-1]
+    moved = np.abs(scored.logprobs - oracle_logprobs(load_oracle(folder), scored.tokens))
+    assert 0.003 < np.median(moved) < 0.1
+    assert np.median(np.abs(scored.logprobs - again)) < np.median(moved) / 20

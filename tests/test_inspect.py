@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from support.csf import edit_json, write_container
+from support.families import tiny_tensors
 from support.fp4 import is_projection, modelopt_checkpoint, modelopt_config
 from support.fp4_dialects import fp4_experts
 from support.mock_hub import MODEL, MockHub
 from support.tensors import Tensor, read_tensors
-from support.tiny import FAMILIES, HYBRIDS, tiny_config, write_model, write_tokenizer
-from support.weights import tiny_tensors
+from support.tiny import CPU_FAMILIES, FAMILIES, HYBRIDS, tiny_config, write_model, write_tokenizer
 
 SHAPES = Path(__file__).parent.parent / "bench/shapes"
 GPU = ["--device-memory", "80GiB"]
@@ -93,7 +93,7 @@ def check_against_a_start(inspect, build_dir, folder, dtype, *quantization):
     assert plan["estimates"] == []
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS])
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
 def test_the_plan_is_what_a_start_allocates(inspect, build_dir, tiny_model, family):
     check_against_a_start(inspect, build_dir, tiny_model(family), "float32")
     check_against_a_start(inspect, build_dir, tiny_model(family), "auto", "mxfp4")
@@ -374,3 +374,27 @@ def test_a_cached_copy_serves_and_stays_usable(inspect, hub, build_dir, tiny_mod
     hub.publish(files_of(tiny_model("qwen3")))
     assert inspect(MODEL, *GPU)["family"] == "qwen3"
     assert inspect(MODEL, *GPU, HF_HUB_OFFLINE="1") == older
+
+
+TOKEN_LOG = 4
+
+
+@pytest.mark.parametrize(
+    ("shape", "numbers"),
+    [
+        ("gpt-oss-120b", 18 * 8 * (64 + 64)),
+        ("mimo-flash-36-layers", 7 * 4 * (192 + 128)),
+        ("glm-flash-32-layers", 8 * (512 + 128 // 4)),
+        ("deepseek-flash-36-layers", 17 * (512 + 128) // 4 + 17 * 512 // 64),
+    ],
+)
+def test_a_token_costs_no_window_and_only_its_latents(inspect, shape, numbers):
+    plan = inspect(SHAPES / shape, "--device", "cpu", "--kv-cache-memory-bytes", "1G")["plan"]
+    assert plan["bytes_per_token"] == 2 * numbers + TOKEN_LOG
+
+
+@pytest.mark.parametrize("family", CPU_FAMILIES)
+def test_a_family_without_gpu_kernels_says_so(inspect, tiny_model, family):
+    report = inspect(tiny_model(family), "--device-memory", "24GiB")
+    assert not report["supported"]
+    assert "use --device cpu" in report["reason"]

@@ -26,7 +26,7 @@ from support.oracle import (
     to_int8,
 )
 from support.tensors import read_tensors
-from support.tiny import FAMILIES, HYBRIDS, tiny_config, tiny_tensors, write_model
+from support.tiny import CPU_FAMILIES, FAMILIES, HYBRIDS, tiny_config, tiny_tensors, write_model
 from support.trained import SLICE_VOCABULARY
 from support.weights import is_hybrid
 
@@ -35,7 +35,9 @@ MODELS = [(family, weights) for family in FAMILIES for weights in WEIGHTS]
 MODELS += [("qwen3_5", weights) for weights in ("bf16", "f16", "modelopt", "nvfp4")]
 MODELS += [("qwen3_5_moe", weights) for weights in ("bf16", "modelopt", "mxfp4")]
 MODELS += [("qwen4_exp", weights) for weights in ("bf16", "modelopt_experts", "nvfp4")]
-ALL_FAMILIES = [*FAMILIES, *HYBRIDS]
+CPU_MODELS = [(family, "bf16") for family in CPU_FAMILIES]
+CPU_MODELS += [("mimo_v2_flash", "mxfp4"), ("glm5_next", "nvfp4"), ("deepseek_v4", "mxfp4")]
+ALL_FAMILIES = [*FAMILIES, *HYBRIDS, *CPU_FAMILIES]
 
 # Prompts take several chunks, and both they and their answers cross pages. The long one's answer
 # starts past any first split of attention, and in the middle of an indexer's group.
@@ -46,7 +48,7 @@ LONG_PROMPT = prompt_with_ends(1130)
 ANSWER_TOKENS = 100
 # For a steady mean. A near tie of an indexer or a router makes one token's error a hundred times
 # the usual, and a recurrent layer passes it on to the next few.
-UNEVEN_ANSWER_TOKENS = {"qwen4_exp": 200, "qwen3_5_moe": 400}
+UNEVEN_ANSWER_TOKENS = {"qwen4_exp": 200, "qwen3_5_moe": 400} | dict.fromkeys(CPU_FAMILIES, 400)
 
 TIGHT_SERVER = ["--device", "cpu", "--dtype", "float32"]
 
@@ -102,6 +104,17 @@ def test_default_arithmetic_agrees(serve, tmp_path, family, weights, device):
         check_within_rounding(oracle, score(server, prompt, case.answer_tokens), rounding)
 
 
+@pytest.mark.parametrize(("family", "weights"), CPU_MODELS)
+def test_cpu_families_agree(serve, tmp_path, family, weights):
+    """An answer wraps every window several times, and closes three groups of 128."""
+    case = write_case(tmp_path, family, weights)
+    oracle = load_oracle(case.oracle_folder)
+    tight = serve(case.folder, *case.flags, *TIGHT_SERVER)
+    check_tightly(oracle, score(tight, PROMPT, case.answer_tokens))
+    scored = score(serve(case.folder, *case.flags, "--device", "cpu"), PROMPT, case.answer_tokens)
+    check_within_rounding(oracle, scored, activation_rounding("cpu", fp4=weights != "bf16"))
+
+
 @pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_reference_device_agrees_tightly(serve, tmp_path, family):
     case = write_case(tmp_path, family, "modelopt")
@@ -125,20 +138,23 @@ def noticer(serve, case, prompt, answer_tokens):
 
 
 def tensor_kinds(model):
-    return {re.sub(r"\.\d+\.", ".*.", name) for name, _ in model.named_parameters()}
+    return {
+        re.sub(r"\.\d+\.", ".*.", name) for name in model.state_dict() if "ngram_heads" not in name
+    }
 
 
 def with_reset(model, kind):
     """A copy in which those norms multiply by one, or those other tensors are zero."""
     is_zero_centered = is_hybrid(model.config.to_dict()) and "linear_attn" not in kind
     damaged = copy.deepcopy(model)
-    for name, parameter in damaged.named_parameters():
+    is_factor = "norm" in kind and not kind.endswith("bias") and not is_zero_centered
+    for name, parameter in damaged.state_dict().items():
         if fnmatch(name, kind):
-            parameter.fill_(1 if "norm" in kind and not is_zero_centered else 0)
+            parameter.fill_(1 if is_factor else 0)
     return damaged
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS])
 def test_the_loosest_bound_has_power(serve, tmp_path, family):
     """It notices any one kind of tensor being reset, and --quantization being ignored."""
     oracle, is_noticed = noticer(serve, write_case(tmp_path, family, "bf16"), PROMPT[:120], 60)
@@ -148,6 +164,15 @@ def test_the_loosest_bound_has_power(serve, tmp_path, family):
     for weights in ("nvfp4", "mxfp4"):
         rounded = write_case(tmp_path / weights, family, weights)
         assert is_noticed(load_oracle(rounded.oracle_folder))
+
+
+@pytest.mark.parametrize("family", CPU_FAMILIES)
+def test_the_loosest_bound_has_power_in_cpu_families(serve, tmp_path, family):
+    """It notices any one kind of tensor being reset, tables and the router's bias among them."""
+    oracle, is_noticed = noticer(serve, write_case(tmp_path, family, "bf16"), PROMPT[:150], 80)
+    kinds = [kind for kind in tensor_kinds(oracle) if "visual" not in kind]
+    assert len(kinds) >= 17
+    assert [kind for kind in kinds if not is_noticed(with_reset(oracle, kind))] == []
 
 
 def test_the_loosest_bound_has_power_over_sparse_attention(serve, tmp_path):

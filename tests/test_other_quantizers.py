@@ -8,10 +8,10 @@ import json
 import pytest
 
 from support.converting import PROMPT, SMALL, convert
+from support.families import tiny_tensors
 from support.oracle import check_tightly, load_oracle, score
 from support.tensors import Tensor, read_tensors
 from support.tiny import tiny_config, write_model
-from support.weights import tiny_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -18,6 +18,7 @@ from support.server import refusal
 from support.sockets import wait_for
 from support.tensors import Tensor
 from support.tiny import (
+    CPU_FAMILIES,
     FAMILIES,
     HYBRIDS,
     TOKENIZER_SIZE,
@@ -42,6 +43,10 @@ SHAPES = {
     | {"linear_value_head_dim": 32},
     "qwen3_5_moe": EXPERTS | {"shared_expert_intermediate_size": 128},
     "qwen4_exp": {"num_experts": 4, "moe_intermediate_size": 128},
+    "gpt_oss": {"num_attention_heads": 6, "num_hidden_layers": 4, "intermediate_size": 320},
+    "mimo_v2_flash": {"num_attention_heads": 6, "moe_intermediate_size": 128},
+    "glm5_next": {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "moe_intermediate_size": 128},
+    "deepseek_v4": {"num_attention_heads": 6, "o_groups": 3, "head_dim": 128},
 }
 
 
@@ -65,7 +70,7 @@ def assert_agree(serve, folder, splits, *flags, prompt=PROMPT):
         TIGHT.check(found, alone.logprobs)
 
 
-@pytest.mark.parametrize(("index", "family"), list(enumerate([*FAMILIES, *HYBRIDS])))
+@pytest.mark.parametrize(("index", "family"), list(enumerate([*FAMILIES, *HYBRIDS, *CPU_FAMILIES])))
 def test_every_family_agrees_with_one_rank(serve, model, index, family):
     """Each also takes a turn at the larger numbers."""
     splits = [f"-tp {ranks} -dcp {spread}" for ranks in (2, 3, 4) for spread in (1, ranks)]
@@ -74,7 +79,7 @@ def test_every_family_agrees_with_one_rank(serve, model, index, family):
     assert_agree(serve, model(family), splits, *TIGHT_CPU)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen4_exp"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen4_exp", "glm5_next", "deepseek_v4"])
 def test_a_spread_cache_agrees_where_each_rank_has_more_than_a_page_and_a_budget(
     serve, model, family
 ):
@@ -82,7 +87,7 @@ def test_a_spread_cache_agrees_where_each_rank_has_more_than_a_page_and_a_budget
     assert_agree(serve, model(family), splits, *TIGHT_CPU, prompt=prompt_with_ends(470))
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen4_exp"])
+@pytest.mark.parametrize("family", ["llama", "qwen4_exp", "gpt_oss", "deepseek_v4"])
 def test_the_reference_agrees_with_one_rank(serve, model, family):
     flags = ["--device", "reference", *SMALL, "--embeddings-on-host", "--max-num-seqs", 1]
     assert_agree(serve, model(family), ["-tp 6 -dcp 3"], *flags, prompt=PROMPT[:90])

@@ -91,13 +91,24 @@ def converse(server):
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "qwen4_exp"])
 def test_turns_restore_from_ram_with_the_same_bits(serve, tiny_model, device, family):
+    check_restoring(serve, tiny_model(family), device, "2M")
+
+
+@pytest.mark.parametrize(
+    ("family", "small_pool"), [("gpt_oss", "600K"), ("glm5_next", "2M"), ("deepseek_v4", "2M")]
+)
+def test_so_do_windows_and_pooled_rows(serve, tiny_model, family, small_pool):
+    check_restoring(serve, tiny_model(family), "cpu", small_pool)
+
+
+def check_restoring(serve, model, device, small_pool):
     def turns_with(pool, ram):
         flags = ("--device", device, "--max-num-seqs", 4, "--max-model-len", 1024)
         flags += ("--kv-cache-memory-bytes", pool, "--cache-ram", ram)
-        return converse(serve(tiny_model(family), *flags))
+        return converse(serve(model, *flags))
 
     roomy = turns_with("256M", 0)
     # All but the 30 new tokens, and the last one of the answer before.
     assert all(cached == len(choice["prompt_token_ids"]) - 31 for cached, choice in roomy[8:])
-    assert turns_with("2M", "128M") == roomy
-    assert [cached for cached, _ in turns_with("2M", 0)] != [cached for cached, _ in roomy]
+    assert turns_with(small_pool, "128M") == roomy
+    assert [cached for cached, _ in turns_with(small_pool, 0)] != [cached for cached, _ in roomy]

@@ -25,7 +25,13 @@ static bool trade_in_team(const Teamwork *work, const Trade *trades)
 
 static size_t partial_bytes(const Teamwork *work)
 {
-    return sizeof(Partial) + work->op.shape.head_width * sizeof(float);
+    return sizeof(Partial) + attention_output_width(work->op.shape) * sizeof(float);
+}
+
+/* In a row of `qkv`. */
+static int width_after_queries(AttentionShape shape)
+{
+    return attention_is_latent(shape) ? 0 : attention_cached_width(shape);
 }
 
 Teamwork teamwork_plan(HostDevice *host, const AttentionOp *op)
@@ -35,8 +41,9 @@ Teamwork teamwork_plan(HostDevice *host, const AttentionOp *op)
     size_t members = op->spread.team.count;
     Teamwork work = {.host = host, .own = op, .op = *op};
     work.op.gated = false;
+    work.op.sinks = NULL;
     work.op.output = (Rows){0};
-    work.op.qkv.width = (shape.heads + 2 * shape.kv_heads) * shape.head_width;
+    work.op.qkv.width = shape.heads * shape.head_width + width_after_queries(shape);
     work.op.qkv.data = host_take(host, rows * work.op.qkv.width, sizeof(float));
     work.queries = host_take(host, rows * shape.heads * shape.head_width, sizeof(float));
     work.partials = host_take(host, rows * shape.heads, partial_bytes(&work));
@@ -94,7 +101,7 @@ bool teamwork_gather(const Teamwork *work)
                    theirs.count * head_bytes);
         }
         memcpy(qkv + op->shape.heads * width, own_query(work, row, own.count),
-               head_bytes * 2 * op->shape.kv_heads);
+               width_after_queries(op->shape) * sizeof *qkv);
     }
     return true;
 }
@@ -159,7 +166,7 @@ int teamwork_chosen(const Teamwork *work, int row, int32_t *groups)
     int count = 0;
     for (int i = 0; i < work->op.indexer.budget && keys[i] != 0; i++) {
         if (keys[i] >= last) {
-            groups[count++] = nominee_group(keys[i]);
+            groups[count++] = sampling_key_token(keys[i]);
         }
     }
     return count;
@@ -182,9 +189,10 @@ Partial *teamwork_partial(const Teamwork *work, int row, int head)
 static void merge_head(const Teamwork *work, int row, int head)
 {
     const AttentionOp *op = work->own;
-    int width = op->shape.head_width;
+    int width = attention_output_width(op->shape);
     const Partial *partials[MAX_RANKS];
-    float largest = -INFINITY;
+    float sink = op->sinks ? op->sinks[head] : -INFINITY;
+    float largest = sink;
     for (int member = 0; member < op->spread.team.count; member++) {
         partials[member] =
             partial_in(work, work->received, member * own_heads(work).count + head, row);
@@ -192,7 +200,7 @@ static void merge_head(const Teamwork *work, int row, int head)
     }
     float *output = (float *)op->output.data + (size_t)row * op->output.width + head * width;
     memset(output, 0, width * sizeof *output);
-    float total = 0;
+    float total = expf(sink - largest);
     for (int member = 0; member < op->spread.team.count; member++) {
         float weight = expf(partials[member]->largest - largest);
         total += weight * partials[member]->total;

@@ -11,6 +11,7 @@
 #pragma once
 
 #include "kernels/host_device.h"
+#include "kernels/sampling.h"
 
 /* One head's softmax over the positions that one member holds. */
 typedef struct {
@@ -22,7 +23,7 @@ typedef struct {
 typedef struct {
     const HostDevice *host;
     const AttentionOp *own;
-    AttentionOp op;     /* with the whole team's queries, no gates, and no output */
+    AttentionOp op;     /* with the whole team's queries, no gates, no sinks and no output */
     float *queries;     /* [member][row][its heads][width] */
     char *partials;     /* [head][row] */
     char *received;     /* [member][own head][row] */
@@ -33,7 +34,7 @@ Teamwork teamwork_plan(HostDevice *host, const AttentionOp *op);
 
 bool teamwork_gather(const Teamwork *work);
 
-/* To be filled with the nominee_key() of the rank's best finished groups, up to the budget, in the
+/* To be filled with the sampling_key() of the rank's best finished groups, up to the budget, in the
  * order of their positions. It comes zeroed. */
 uint64_t *teamwork_nominees(const Teamwork *work, int row);
 

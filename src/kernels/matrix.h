@@ -10,6 +10,14 @@ enum {
     MATRIX_ROW_UNIT = 16,    /* so are each part's rows, if there are several parts */
 };
 
+/* What a gated matrix makes of its two parts: gate * sigmoid(slope * gate) * (up + up_offset). The
+ * gate is first held below the limit, and `up` within it. A zeroed one is silu(gate) * up. */
+typedef struct {
+    float limit; /* 0 for none */
+    float slope; /* 0 stands for 1 */
+    float up_offset;
+} Activation;
+
 /* Rows are outputs and columns are inputs. Projections of the same input are fused as the parts of
  * one matrix, whose output is theirs side by side. Each part of each expert has its own global
  * scale. */
@@ -19,7 +27,8 @@ typedef struct {
     int columns;
     int part_count;
     int part_rows[MATRIX_MAX_PARTS];
-    bool gated; /* two equal parts, gate and up; the output is silu(gate) * up */
+    bool gated; /* two equal parts, gate and up, which the activation makes into one */
+    Activation activation;
     /* Its scales were compressed, and a back end may keep them so: every piece has its rows' bases,
      * and at most this many scales in all lie outside their row's reach. */
     bool has_bases;

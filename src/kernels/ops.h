@@ -21,6 +21,12 @@ typedef struct {
     Format format; /* FORMAT_F32, or the device's activation format */
 } Rows;
 
+/* For a factor that a zeroed description leaves at 1. */
+SHARED_INLINE float factor_or_one(float factor)
+{
+    return factor == 0.0F ? 1.0F : factor;
+}
+
 /* RMSNorm: x / sqrt(mean(x^2) + epsilon) * weight. None if `weight` is NULL. */
 typedef struct {
     const float *weight;
@@ -103,35 +109,77 @@ typedef struct {
     /* Output row i is for the step's sample i, and has the arithmetic of a generated row. */
     bool samples_only;
     Narrowing narrowing; /* not with samples_only */
+    /* Unless it is 0, the matrix's rows are so many equal groups, each a multiple of
+     * MATRIX_ROW_UNIT. The first reads the input's first columns, the second the next, and so on;
+     * any more are not read. Not with a norm, a gated matrix or a narrowing. */
+    int groups;
 } LinearOp;
 
 /* Rotate-half RoPE: channels i and i + width / 2 of a head turn by the FP32 product
- * position * frequencies[i], and are multiplied by `scale`. Channels from `width` on stay. */
+ * position * frequencies[i], and are multiplied by `scale`. The other channels stay. */
 typedef struct {
     const float *frequencies; /* [width / 2] */
     int width;
     float scale;
+    bool trailing; /* the pairs are instead neighbours, and fill the head's last `width` channels */
 } Rope;
 
+/* The two channels of a head that turn together. */
+typedef struct {
+    int first;
+    int second;
+} RopePair;
+
+SHARED_INLINE RopePair rope_pair(const Rope *rope, int head_width, int pair)
+{
+    RopePair channels = {pair, rope->width / 2 + pair};
+    if (rope->trailing) {
+        channels.first = head_width - rope->width + 2 * pair;
+        channels.second = channels.first + 1;
+    }
+    return channels;
+}
+
+/* LayerNorm: (x - mean(x)) / sqrt(variance(x) + epsilon) * weight + bias. */
+typedef struct {
+    Norm norm; /* none if it has no weight */
+    const float *bias;
+} LayerNorm;
+
+/* Makes one row of each group of positions, when the group's last position arrives. The row is the
+ * mean of their values; with gates, each channel's is weighted by the softmax of gate + gate_bias
+ * over the positions. It is normed, rotated as the group's first position with the attention's own
+ * RoPE, and stored.
+ *
+ * Where groups overlap, a position has two sets of values and gates side by side. The second counts
+ * for its own group, and the first for the next. */
+typedef struct {
+    PoolShape shape;
+    Columns values;
+    Columns gates;
+    const float *gate_bias; /* [place in the group][pool_source_width()] */
+    LayerNorm value_norm;   /* of each position's; not where groups overlap */
+    Norm norm;
+    PagedLog rows;  /* pool_page_bytes() of each page */
+    SlotState ring; /* pool_ring_bytes() */
+} Pooler;
+
 enum {
-    INDEX_MAX_HEADS = 4,
+    INDEX_MAX_HEADS = 64,
     INDEX_MAX_BUDGET = 512,
 };
 
-/* Chooses what sparse attention reads. When a group's last position arrives, the mean of its raw
- * keys is normed, rotated as the group's first position, and stored in the cache's format. A row's
- * queries are normed and rotated too, both with the attention's own RoPE. A finished group, the
- * row's own included, scores the sum over the heads of max(0, query . key). The row attends to the
- * `budget` best groups, the lowest index among equals, and to the unfinished group. */
+/* Chooses what sparse attention reads. Each group of INDEX_GROUP positions has a pooled key, in the
+ * device's cache format. A row's queries are normed, and rotated with the attention's own RoPE. A
+ * finished group, the row's own included, scores the sum over the heads of
+ * weight * max(0, query . key). The `budget` best are chosen, the lowest index among equals. */
 typedef struct {
-    int heads; /* 0 if attention reads every position */
-    int width;
+    int heads; /* 0 if attention reads everything */
     int budget;
-    Columns projected; /* the queries, then the raw key; the op may overwrite them */
+    Columns queries; /* as wide as the keys; the op may overwrite them */
+    Columns weights; /* one for each head; without them, all are 1 */
     Norm query_norm;
-    Norm key_norm;
-    PagedLog keys;  /* index_page_bytes() of each page */
-    SlotState ring; /* of raw keys: ring_bytes() of INDEX_GROUP - 1 rows */
+    Pooler keys;
 } Indexer;
 
 /* An FP8 cache holds e4m3(x / scale). With both scales 0, the cache has the device's own format. */
@@ -140,24 +188,37 @@ typedef struct {
     float value;
 } CacheScales;
 
-/* Causal attention. Norms each query and key head, rotates it, appends keys and values to the
- * cache, and attends to the cache as it is stored, this step's rows included. */
+/* Causal attention. Norms each query and key head, rotates it, stores keys and values, and attends
+ * to them as they are stored, this step's rows included. One softmax covers what a row reads:
+ *
+ *     without an indexer    every position
+ *     with one              those of the chosen groups, and of the unfinished group
+ *     with a window         the last `window` positions, and the pooled rows, if there are any:
+ *                           all finished groups', or those that the indexer chose
+ *
+ * A latent's value is its rotated key, so the output is turned back by the row's own position. */
 typedef struct {
     AttentionShape shape;
     /* All queries, then keys, then values, and perhaps columns that are not this op's. In the
      * activation format. The op may overwrite them. */
     Rows qkv;
+    Columns latents; /* if the shape has one; `qkv` then has only the queries */
     bool gated; /* each query head is followed by as many gates, whose sigmoids scale its output */
     Indexer indexer;
     Norm query_norm; /* over one head */
     Norm key_norm;
     Rope rope;
     float softmax_scale;
-    PagedLog cache; /* attention_page_bytes() of each page */
+    float value_scale;  /* multiplies values on their way to the cache; 0 stands for 1 */
+    const float *sinks; /* NULL, or for each head one more score, which has no value */
+    PagedLog cache;     /* attention_page_bytes() of each page, unless there is a window */
+    int window;
+    SlotState window_ring; /* window_bytes() */
+    Pooler pooled;         /* latents, beside a window */
     CacheScales cache_scales;
     Rows output; /* activation format */
-    /* With one, `shape` is the team's, `qkv` and `output` have only this rank's own query heads,
-     * and both paged logs take spread_page_bytes(). */
+    /* With one, `shape` is the team's, `qkv`, `sinks` and `output` have only this rank's own query
+     * heads, and all paged logs take spread_page_bytes(). Pooled rows then need an indexer. */
     Spread spread;
 } AttentionOp;
 
@@ -173,16 +234,21 @@ typedef enum {
  *
  *     S *= exp(decay_rate * softplus(decay + decay_bias))
  *     S += key * (sigmoid(beta) * (value - S^T key))^T
- *     output = norm(S^T query) * gate_kind(gate) */
+ *     output = norm(S^T query) * gate_kind(gate)
+ *
+ * Decays by channel multiply the rows of S. With a floor, the first line is instead
+ *
+ *     S *= exp(decay_floor * sigmoid(-decay_rate * (decay + decay_bias))) */
 typedef struct {
     DeltaShape shape;
     Columns qkv; /* all queries, then keys, then values */
     Columns gate;
     Columns beta;             /* one for each value head */
-    Columns decay;            /* likewise */
+    Columns decay;            /* delta_decay_count() for each */
     const float *convolution; /* [taps][channels]; the last tap is the row's own */
     const float *decay_rate;  /* [value_heads], negative */
-    const float *decay_bias;  /* [value_heads] */
+    const float *decay_bias;  /* one for each of `decay` */
+    float decay_floor;        /* negative; or 0 for none */
     Norm norm;                /* over one head */
     GateKind gate_kind;
     SlotState state; /* delta_state_bytes() */
@@ -226,6 +292,34 @@ typedef struct {
     Rows output; /* activation format */
 } MixOp;
 
+enum {
+    HYPER_MIXING_WIDTH = STREAMS_MAX_COUNT * STREAMS_MAX_COUNT,
+};
+
+/* Hyper-connections: another way to make a sublayer's input from n streams. Its FOLD_UPDATE also
+ * mixes them, as stream j = gates[j] * update + the sum over i of mixing[i][j] * stream i. Then
+ *
+ *     read, write, mix = scales * (projection * x / rms(x)) + bias     where x is all the streams
+ *     output = norm(the sum over i of (sigmoid(read[i]) + epsilon) * stream i)
+ *     streams.gates = 2 * sigmoid(write)
+ *     mixing = the softmax of each row of mix, + epsilon
+ *
+ * Last, the columns of `mixing` are divided by their sums + epsilon, `rounds` times, and its rows
+ * likewise in between. */
+typedef struct {
+    Streams streams;
+    float *mixing; /* [row][STREAMS_MAX_COUNT][STREAMS_MAX_COUNT] */
+    /* n + n + n * n rows. With only the first n, the gates and `mixing` stay as they are; and with
+     * NULL, the output is of the streams' mean. */
+    const Matrix *projection;
+    const float *bias;   /* one for each of those rows */
+    const float *scales; /* one for each of the three parts */
+    float epsilon;
+    int rounds;
+    Norm norm;   /* its epsilon is that of rms() too */
+    Rows output; /* activation format */
+} HyperOp;
+
 /* Adds what an n-gram table says to each stream. Every norm is of one stream by itself, with a
  * weight for every column of every stream.
  *
@@ -250,18 +344,36 @@ enum {
     MOE_MAX_TOP_K = 16,
 };
 
-/* A routed mixture of experts. Each row takes the top_k experts by router logit, the lowest index
- * among equals, weighted by the softmax over all. Their outputs are summed best first. */
+/* What an expert's score is, of its router logit. */
+typedef enum {
+    SCORE_SOFTMAX, /* over all the experts */
+    SCORE_SIGMOID,
+    SCORE_ROOT_SOFTPLUS,
+} ScoreKind;
+
+#define MOE_LEAST_TOTAL 1e-20F /* is added to a sum of scores that need not be near 1 */
+
+/* A routed mixture of experts. Each row takes the top_k experts by score, the lowest index among
+ * equals, weighted by their scores. Their outputs are summed best first. */
 typedef struct {
     Input input;
-    /* Part 0 has a row for each expert. With a shared expert it is padded to MATRIX_ROW_UNIT, and
-     * part 1 is MATRIX_ROW_UNIT rows, of which the first gives that expert's gate. */
+    /* Part 0 has a row for each expert. If a shared expert has a gate, that part is padded to
+     * MATRIX_ROW_UNIT, and part 1 is MATRIX_ROW_UNIT rows, of which the first gives the gate. */
     const Matrix *router;
+    const float *router_bias; /* NULL, or as in a linear op */
+    ScoreKind score;
+    const float *choice_bias; /* NULL, or added to the scores for choosing; not with a softmax */
+    /* NULL, or [token][top_k]: whole numbers that name a row's experts, in place of the best. */
+    const float *experts_by_token;
+    PagedLog tokens; /* for those */
     int top_k;
     bool renormalize;      /* the chosen weights sum to 1 */
+    float weight_scale;    /* then multiplies them; 0 stands for 1 */
     const Matrix *gate_up; /* gated */
     const Matrix *down;
-    /* NULL, or an expert that every row takes. It is added last, times the sigmoid of its gate. */
+    const float *gate_up_bias; /* NULL, or as in a linear op, expert after expert */
+    const float *down_bias;
+    /* NULL, or an expert that every row takes. It is added last, times the sigmoid of any gate. */
     const Matrix *shared_gate_up;
     const Matrix *shared_down;
     Output output; /* FP32 */
@@ -269,6 +381,14 @@ typedef struct {
     Narrowing narrowing;
     const float *down_input_scales;
 } MoeOp;
+
+/* Of an op with `experts_by_token`. */
+SHARED_INLINE int moe_listed_expert(const MoeOp *op, const Step *step, int row, int k)
+{
+    int position = step_rows(step)[row].position;
+    int32_t token = *token_log_entry(op->tokens, step_row_pages(step, row), position);
+    return (int)op->experts_by_token[(size_t)token * op->top_k + k];
+}
 
 typedef enum {
     EXCHANGE_SUM,  /* ((rank 0's + rank 1's) + rank 2's) and so on, and then the output's own */
@@ -301,6 +421,7 @@ typedef struct {
     void (*attention)(Device *device, const AttentionOp *op);
     void (*delta)(Device *device, const DeltaOp *op);
     void (*mix)(Device *device, const MixOp *op);
+    void (*hyper)(Device *device, const HyperOp *op);
     void (*inject)(Device *device, const InjectOp *op);
     void (*moe)(Device *device, const MoeOp *op);
     void (*sample)(Device *device, const SampleOp *op);

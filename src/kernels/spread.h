@@ -65,13 +65,8 @@ SHARED_INLINE int spread_group_at(const Spread *spread, int index)
     return index / of_page * GROUPS_IN_PAGE + spread->groups.first + index % of_page;
 }
 
-/* Orders nominees: by score, which is not negative, and then the lowest group first. Never 0. */
-SHARED_INLINE uint64_t nominee_key(float score, int group)
+/* A window is not spread. One member attends to all of it. */
+SHARED_INLINE bool spread_holds_window(const Spread *spread)
 {
-    return (uint64_t)float_to_bits(score) << 32 | (UINT32_MAX - (uint32_t)group);
-}
-
-SHARED_INLINE int nominee_group(uint64_t key)
-{
-    return (int)(UINT32_MAX - (uint32_t)key);
+    return spread->groups.first == 0;
 }

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/buffer.h"
+
 Json *config_parse(const char *text, Error *error)
 {
     Json *json = json_parse(text, strlen(text), error);
@@ -146,4 +148,63 @@ const char *config_string_at(const Config *config, const char *key, size_t index
         return "";
     }
     return json_object_get_string(element);
+}
+
+static bool lists_layer(const Config *config, const char *key, int layer)
+{
+    size_t listed = config_count(config, key);
+    if (listed <= (size_t)layer) {
+        config_refuse(config, "%s lists %zu layers, but num_hidden_layers is more", key, listed);
+    }
+    return listed > (size_t)layer;
+}
+
+int config_layer_kind(const Config *config, const char *key, int layer, const char *const *names)
+{
+    if (!lists_layer(config, key, layer)) {
+        return 0;
+    }
+    const char *name = config_string_at(config, key, layer);
+    for (int kind = 0; names[kind]; kind++) {
+        if (strcmp(names[kind], name) == 0) {
+            return kind;
+        }
+    }
+    Buffer known = {0};
+    for (int kind = 0; names[kind]; kind++) {
+        buffer_printf(&known, "%s%s", kind > 0 ? ", " : "", names[kind]);
+    }
+    config_refuse(config, "%s has \"%s\", but only these are supported: %s", key, name,
+                  buffer_text(&known));
+    buffer_free(&known);
+    return 0;
+}
+
+int config_layer_number(const Config *config, const char *key, int layer)
+{
+    return lists_layer(config, key, layer) ? config_int_at(config, key, layer) : 0;
+}
+
+void config_require_int(const Config *config, const char *key, int supported)
+{
+    int value = config_int(config, key, supported, INT_MIN, INT_MAX);
+    if (value != supported) {
+        config_refuse(config, "%s is %d, but only %d is supported", key, value, supported);
+    }
+}
+
+void config_require_bool(const Config *config, const char *key, bool supported)
+{
+    if (config_bool(config, key, supported) != supported) {
+        config_refuse(config, "%s is %s, which is not supported", key,
+                      supported ? "false" : "true");
+    }
+}
+
+void config_require_string(const Config *config, const char *key, const char *supported)
+{
+    const char *value = config_string(config, key, supported);
+    if (strcmp(value, supported) != 0) {
+        config_refuse(config, "%s is \"%s\", but only %s is supported", key, value, supported);
+    }
 }

@@ -52,3 +52,14 @@ Config config_section(const Config *config, const char *key);
 size_t config_count(const Config *config, const char *key);
 int config_int_at(const Config *config, const char *key, size_t index);
 const char *config_string_at(const Config *config, const char *key, size_t index);
+
+/* Which of `names` a list of strings gives this layer. They end at a NULL. */
+int config_layer_kind(const Config *config, const char *key, int layer, const char *const *names);
+
+/* Likewise for a list of numbers. */
+int config_layer_number(const Config *config, const char *key, int layer);
+
+/* Each refuses any value but the one that is supported. An absent setting has that value. */
+void config_require_int(const Config *config, const char *key, int supported);
+void config_require_bool(const Config *config, const char *key, bool supported);
+void config_require_string(const Config *config, const char *key, const char *supported);

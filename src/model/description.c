@@ -7,8 +7,9 @@
 #include "model/overrides.h"
 
 static const Family *const FAMILIES[] = {
-    &LLAMA_FAMILY,   &QWEN3_FAMILY,       &QWEN3_MOE_FAMILY,
-    &QWEN3_5_FAMILY, &QWEN3_5_MOE_FAMILY, &QWEN4_EXP_FAMILY,
+    &LLAMA_FAMILY,         &QWEN3_FAMILY,     &QWEN3_MOE_FAMILY,   &QWEN3_5_FAMILY,
+    &QWEN3_5_MOE_FAMILY,   &QWEN4_EXP_FAMILY, &GPT_OSS_FAMILY,     &MIMO_V2_FAMILY,
+    &MIMO_V2_FLASH_FAMILY, &GLM5_NEXT_FAMILY, &DEEPSEEK_V4_FAMILY,
 };
 
 static bool is_named(const Family *family, const char *model_type)
@@ -71,6 +72,7 @@ static void describe(Description *description, const Family *family, const Confi
         config_bool(whole, "tie_word_embeddings", false)) {
         blueprint->head->tied_to = blueprint->embedding;
     }
+    description->family = family;
     description->plain_format = read_dtype(&text, whole);
     description->info = (ModelInfo){
         .family = family->model_type,

@@ -6,6 +6,7 @@
 #include "weights/recipe.h"
 
 typedef struct {
+    const Family *family;
     ModelInfo info;
     Blueprint blueprint;
     Recipe recipe;

@@ -5,6 +5,7 @@
 #include "model/config.h"
 #include "model/layer.h"
 #include "model/parameters.h"
+#include "weights/checkpoint.h"
 
 enum {
     MODEL_MAX_LAYERS = 1024,
@@ -17,8 +18,9 @@ typedef struct {
     Parameters parameters;
     Split split; /* set before the family is asked */
     int vocabulary;
-    int hidden;  /* the width of the residual, or of one of its streams */
-    int streams; /* 0 with a plain residual */
+    int hidden;         /* the width of the residual, or of one of its streams */
+    int streams;        /* 0 with a plain residual */
+    bool mixes_streams; /* by hyper-connections */
     int max_positions;
     float norm_epsilon;
     bool zero_centered_norms;
@@ -28,6 +30,9 @@ typedef struct {
     int layer_count;
     Residual *before_head; /* only its input is used */
     Weight *head;
+
+    const Spelling *spellings; /* NULL, or how its maker's checkpoints name the tensors */
+    int drafter_layers;        /* that a checkpoint may number after the model's own */
 
     int routed_layers; /* these three as in ModelInfo */
     int experts;
@@ -40,6 +45,7 @@ typedef struct {
     const char *text_type;
     void (*describe)(const Config *config, Blueprint *blueprint);
     int end_token; /* where no config names one */
+    bool lacks_gpu_kernels;
 } Family;
 
 extern const Family LLAMA_FAMILY;
@@ -48,3 +54,8 @@ extern const Family QWEN3_MOE_FAMILY;
 extern const Family QWEN3_5_FAMILY;
 extern const Family QWEN3_5_MOE_FAMILY;
 extern const Family QWEN4_EXP_FAMILY;
+extern const Family GPT_OSS_FAMILY;
+extern const Family MIMO_V2_FAMILY;
+extern const Family MIMO_V2_FLASH_FAMILY;
+extern const Family GLM5_NEXT_FAMILY;
+extern const Family DEEPSEEK_V4_FAMILY;

@@ -42,6 +42,7 @@ typedef struct {
     Rows streams; /* these three exist only with several streams */
     Rows stream_gates;
     Rows stream_mix;    /* a branch's input */
+    Rows stream_mixing; /* only with hyper-connections */
     Rows term;          /* only on one of several ranks: its term of a branch's output */
     PagedLog pool;      /* whole pages; the base is NULL while the device plans */
     SlotState slots;    /* whole slots; likewise */
@@ -60,6 +61,19 @@ static inline Rows pass_scratch(const Pass *pass, int taken, int width)
         .width = width,
         .format = pass->scratch.format,
     };
+}
+
+/* Likewise in FP32. They take twice their width. */
+static inline Rows pass_scratch_floats(const Pass *pass, int taken, int width)
+{
+    return (Rows){pass_scratch(pass, taken, 2 * width).data, width, FORMAT_F32};
+}
+
+/* The scratch columns that start `width` further on. */
+static inline Columns pass_columns_after(const Pass *pass, Columns columns, int width)
+{
+    columns.data = (char *)columns.data + format_value_bytes(pass->scratch.format, width);
+    return columns;
 }
 
 /* The share of every page that starts `offset` bytes into it. */

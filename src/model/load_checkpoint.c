@@ -2,12 +2,13 @@
  * with a missing, misshapen or unexpected tensor is refused at once. The second, in
  * load_stream.c, sends the matrices to the device. */
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
 #include "model/reader.h"
 #include "weights/quantize.h"
+
+#define DRAFTER "the multi-token prediction layer"
 
 /* Tensors that a checkpoint may hold, and that we do not need. */
 static const struct {
@@ -15,54 +16,12 @@ static const struct {
     const char *notice; /* or NULL */
 } UNUSED_PARTS[] = {
     {{"model.visual.*", "visual.*"}, "the vision tower"},
-    {{"mtp.*", "model.mtp.*", "model.language_model.mtp.*"}, "the multi-token prediction layer"},
+    {{"audio_encoder.*", "speech_embeddings.*"}, "the audio tower"},
+    {{"mtp.*", "model.mtp.*", "model.language_model.mtp.*"}, DRAFTER},
     /* RoPE's frequencies follow from the config, and the others are left over from training. */
     {{"*.rotary_emb.inv_freq", "*.ple_embedding.hashstats_*", "*.ple_embedding.token_lookup"},
      NULL},
 };
-
-static int first_row_of(const MatrixShape *shape, int part)
-{
-    int row = 0;
-    for (int earlier = 0; earlier < part; earlier++) {
-        row += shape->part_rows[earlier];
-    }
-    return row;
-}
-
-static bool find_in_stack(const Reader *reader, const char *name, const Weight *weight,
-                          PartIndex index, StoredMatrix *found, Error *error)
-{
-    const WeightSpec *spec = &weight->spec;
-    int parts = weight->shape.part_count;
-    int part_rows = spec->parts[0].rows; /* gate and up have the same */
-    int rows = parts * part_rows;
-    StoredMatrix stack;
-    if (!checkpoint_find_experts(reader->checkpoint, name, spec->experts, rows, spec->columns,
-                                 &stack, error)) {
-        return false;
-    }
-    StoredMatrix expert = stored_matrix_slice(&stack, index.expert * rows, rows);
-    *found = format_is_fp4(stack.stored.format)
-                 ? stored_matrix_unweave(&expert, index.part, parts)
-                 : stored_matrix_slice(&expert, index.part * part_rows, part_rows);
-    return true;
-}
-
-bool reader_find_part(const Reader *reader, const Weight *weight, PartIndex index,
-                      StoredMatrix *found, Error *error)
-{
-    if (weight->spec.experts > 0) {
-        ModuleName name;
-        snprintf(name.text, sizeof name.text, "%s.%s", weight->spec.scope, weight->spec.stacked);
-        if (checkpoint_has_experts(reader->checkpoint, name.text)) {
-            return find_in_stack(reader, name.text, weight, index, found, error);
-        }
-    }
-    return checkpoint_find_matrix(reader->checkpoint, weight_module(weight, index).text,
-                                  weight->spec.parts[index.part].rows, weight->spec.columns, found,
-                                  error);
-}
 
 static bool is_stored(const Reader *reader, const Weight *weight)
 {
@@ -90,8 +49,8 @@ static bool settle_tie(const Reader *reader, Weight *head, Error *error)
     }
     StoredMatrix stored_head;
     StoredMatrix stored_embedding;
-    if (!reader_find_part(reader, head, (PartIndex){0}, &stored_head, error) ||
-        !reader_find_part(reader, embedding, (PartIndex){0}, &stored_embedding, error)) {
+    if (!reader_find_rows(reader, head, (PartIndex){0}, 0, &stored_head, error) ||
+        !reader_find_rows(reader, embedding, (PartIndex){0}, 0, &stored_embedding, error)) {
         return false;
     }
     if (!are_same(&stored_head.stored, &stored_embedding.stored)) {
@@ -103,56 +62,29 @@ static bool settle_tie(const Reader *reader, Weight *head, Error *error)
     return true;
 }
 
-static bool read_part_bias(const Reader *reader, const Weight *weight, int part, float *held,
-                           Error *error)
-{
-    const WeightPart *stored = &weight->spec.parts[part];
-    char *name = string_format("%s.bias", weight_module(weight, (PartIndex){0, part}).text);
-    float *values = memory_new(stored->rows, sizeof *values);
-    bool ok = checkpoint_read_vector(reader->checkpoint, name, stored->rows, values, error);
-    cut_values(stored->cut, values, 1, stored->rows);
-    memcpy(held, values, cut_size(stored->cut, stored->rows) * sizeof *values);
-    free(values);
-    free(name);
-    return ok;
-}
-
-static bool read_bias(const Reader *reader, Weight *weight, Error *error)
-{
-    const MatrixShape *shape = &weight->shape;
-    float *values = memory_new(matrix_rows(shape), sizeof *values);
-    bool ok = true;
-    for (int part = 0; ok && part < shape->part_count; part++) {
-        ok = weight->spec.parts[part].kind == PART_CONTROL ||
-             read_part_bias(reader, weight, part, values + first_row_of(shape, part), error);
-    }
-    if (ok && weight_needs_bias(weight)) {
-        ok = load_floats(reader->load, values, matrix_rows(shape), &weight->bias, error);
-    }
-    free(values);
-    return ok;
-}
-
 /* The tensors decide, but a config that says otherwise may belong to other weights. One warning is
  * enough, and one expert stands for all. */
-static void cross_check(const Load *load, const Weight *weight, PartIndex index, Format stored,
+static void cross_check(const Reader *reader, const Weight *weight, PartIndex index, Format stored,
                         bool *warned)
 {
-    if (*warned || index.expert > 0 || !load_is_projection(weight, index.part)) {
+    const Load *load = reader->load;
+    if (*warned || index.expert > 0 || !load_is_projection(weight, index.part) ||
+        reader_shares_module(reader, weight)) {
         return;
     }
-    ModuleName module = weight_module(weight, index);
-    Format said = recipe_format(load->recipe, module.text, FORMAT_BF16);
+    char *module = checkpoint_stored_name(reader->checkpoint, weight_module(weight, index).text);
+    Format said = recipe_format(load->recipe, module, FORMAT_BF16);
     bool goes_unsaid = load->recipe->method == RECIPE_MXFP4_EXPERTS && stored == FORMAT_FP8 &&
                        !format_is_quantized(said);
     if (said != stored && !goes_unsaid &&
         (format_is_quantized(said) || format_is_quantized(stored))) {
         log_line(&load->options->log, LOG_WARNING,
                  "%s is stored as %s, but the config says that it is %s: going by the tensors",
-                 module.text, format_name(stored),
+                 module, format_name(stored),
                  format_is_quantized(said) ? format_name(said) : "not quantized");
         *warned = true;
     }
+    free(module);
 }
 
 /* A device can keep the scales compressed only if all of a weight's are. */
@@ -167,17 +99,17 @@ static bool find_weight(const Reader *reader, Weight *weight, bool *warned, Erro
     for (int position = 0; position < weight_part_count(weight); position++) {
         PartIndex index = weight_part_at(weight, position);
         StoredMatrix found;
-        if (!reader_find_part(reader, weight, index, &found, error)) {
+        if (!reader_find_rows(reader, weight, index, 0, &found, error)) {
             return false;
         }
         note_compression(&weight->shape, position, &found.compressed);
-        cross_check(reader->load, weight, index, found.stored.format, warned);
+        cross_check(reader, weight, index, found.stored.format, warned);
         if (!load_choose_format(reader->load, weight, index, found.stored.format, error)) {
             return false;
         }
     }
     return load_goes_on(reader->load, error) &&
-           (!weight->spec.biased || read_bias(reader, weight, error));
+           (!weight->spec.biased || reader_load_biases(reader, weight, error));
 }
 
 /* Turns a vector's values as they are stored into those that the ops take. */
@@ -197,20 +129,78 @@ static bool convert_vector(const Vector *vector, float *values, Error *error)
     return true;
 }
 
+static bool read_convolution(Checkpoint *checkpoint, const Vector *vector, float *values,
+                             Error *error)
+{
+    int channels = vector->count / vector->taps;
+    if (!vector->pieces || checkpoint_has(checkpoint, vector->name)) {
+        return checkpoint_read_convolution(checkpoint, vector->name, channels, vector->taps, values,
+                                           error);
+    }
+    int pieces = 1;
+    while (vector->pieces[pieces]) {
+        pieces++;
+    }
+    int width = channels / pieces;
+    float *piece = memory_new((size_t)width * vector->taps, sizeof *piece);
+    bool ok = true;
+    for (int i = 0; ok && i < pieces; i++) {
+        ok = checkpoint_read_convolution(checkpoint, vector->pieces[i], width, vector->taps, piece,
+                                         error);
+        for (int tap = 0; tap < vector->taps; tap++) {
+            memcpy(values + tap * channels + i * width, piece + tap * width, width * sizeof *piece);
+        }
+    }
+    free(piece);
+    return ok;
+}
+
+static bool read_values(const Reader *reader, const Vector *vector, float *values, Error *error)
+{
+    Checkpoint *checkpoint = reader->checkpoint;
+    if (vector->role == VECTOR_CONVOLUTION) {
+        return read_convolution(checkpoint, vector, values, error);
+    }
+    if (vector->lines == 0) {
+        return checkpoint_read_vector(checkpoint, vector->name, vector->count, values, error);
+    }
+    int width = vector->count / vector->lines;
+    return vector->role == VECTOR_EXPERTS
+               ? checkpoint_read_indices(checkpoint, vector->name, vector->lines, width,
+                                         reader->load->blueprint->experts, values, error)
+               : checkpoint_read_lines(checkpoint, vector->name, vector->lines, width, values,
+                                       error);
+}
+
 static bool read_vector(const Reader *reader, Vector *vector, Error *error)
 {
     float *values = memory_new(vector->count, sizeof *values);
-    bool ok;
-    if (vector->role == VECTOR_CONVOLUTION) {
-        ok = checkpoint_read_convolution(reader->checkpoint, vector->name,
-                                         vector->count / vector->taps, vector->taps, values, error);
-    } else {
-        ok = checkpoint_read_vector(reader->checkpoint, vector->name, vector->count, values, error);
-    }
-    ok = ok && load_goes_on(reader->load, error) && convert_vector(vector, values, error) &&
-         load_vector(reader->load, vector, values, error);
+    bool ok = read_values(reader, vector, values, error) && load_goes_on(reader->load, error) &&
+              convert_vector(vector, values, error) &&
+              load_vector(reader->load, vector, values, error);
     free(values);
     return ok;
+}
+
+static void note_skipping(const Reader *reader, const char *what, size_t tensors)
+{
+    if (tensors > 0 && what) {
+        log_line(&reader->load->options->log, LOG_INFO, "skipping %s (%zu tensors)", what, tensors);
+    }
+}
+
+static void skip_drafter_layers(const Reader *reader)
+{
+    const Blueprint *blueprint = reader->load->blueprint;
+    size_t skipped = 0;
+    for (int i = 0; i < blueprint->drafter_layers; i++) {
+        char *pattern = string_format("model.layers.%d.*", blueprint->layer_count + i);
+        char *stored = checkpoint_stored_name(reader->checkpoint, pattern);
+        skipped += checkpoint_skip(reader->checkpoint, stored);
+        free(stored);
+        free(pattern);
+    }
+    note_skipping(reader, DRAFTER, skipped);
 }
 
 static void skip_unused_parts(const Reader *reader)
@@ -221,16 +211,16 @@ static void skip_unused_parts(const Reader *reader)
         for (size_t i = 0; i < COUNT_OF(UNUSED_PARTS[part].patterns) && patterns[i]; i++) {
             skipped += checkpoint_skip(reader->checkpoint, patterns[i]);
         }
-        if (skipped > 0 && UNUSED_PARTS[part].notice) {
-            log_line(&reader->load->options->log, LOG_INFO, "skipping %s (%zu tensors)",
-                     UNUSED_PARTS[part].notice, skipped);
-        }
+        note_skipping(reader, UNUSED_PARTS[part].notice, skipped);
     }
+    skip_drafter_layers(reader);
 }
 
 bool reader_find_all(const Reader *reader, Error *error)
 {
     Blueprint *blueprint = reader->load->blueprint;
+    skip_unused_parts(reader);
+    checkpoint_allow_spellings(reader->checkpoint, blueprint->spellings);
     if (!settle_tie(reader, blueprint->head, error)) {
         return false;
     }
@@ -252,7 +242,6 @@ bool reader_find_all(const Reader *reader, Error *error)
             return false;
         }
     }
-    skip_unused_parts(reader);
     return reader_find_cache_scales(reader, error) &&
            load_choose_narrowing(reader->load, reader->checkpoint, error) &&
            checkpoint_check_all_used(reader->checkpoint, error);

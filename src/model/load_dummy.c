@@ -50,9 +50,20 @@ static float deviation_of(const Blueprint *blueprint, const Weight *weight)
     }
 }
 
+/* A token's experts are distinct. */
+static int listed_expert(const Blueprint *blueprint, int channel)
+{
+    uint64_t first = random_mix((uint64_t)(channel / blueprint->top_k));
+    int stride = blueprint->experts / blueprint->top_k;
+    uint64_t step = 1 + random_mix(first) % stride;
+    return (int)((first % blueprint->experts + channel % blueprint->top_k * step) %
+                 blueprint->experts);
+}
+
 static float vector_element(const Blueprint *blueprint, const Vector *vector, int channel)
 {
-    float branch_norm = blueprint->streams > 0 ? 2 : 1; /* the streams' gates are about a half */
+    /* A gated residual halves what its norms give. */
+    float branch_norm = blueprint->streams > 0 && !blueprint->mixes_streams ? 2 : 1;
     float place = (float)channel / (float)vector->count;
     switch (vector->role) {
     case VECTOR_NORM:
@@ -69,6 +80,10 @@ static float vector_element(const Blueprint *blueprint, const Vector *vector, in
         return -powf(FASTEST_DECAY_RATE, place);
     case VECTOR_DECAY_BIAS:
         return LEAST_DECAY_BIAS + DECAY_BIAS_RANGE * place;
+    case VECTOR_BIAS:
+        return 0;
+    case VECTOR_EXPERTS:
+        return (float)listed_expert(blueprint, channel);
     default:
         return 1;
     }
@@ -88,7 +103,8 @@ static bool fill_vector(const Load *load, Vector *vector, Error *error)
 static bool choose_format(const Load *load, Weight *weight, Format plain, Error *error)
 {
     /* Configs do not always list routers among what they exclude, and ModelOpt leaves them be. */
-    bool has_recipe = weight->spec.role != WEIGHT_EMBEDDING && weight->spec.role != WEIGHT_ROUTER;
+    WeightRole role = weight->spec.role;
+    bool has_recipe = role != WEIGHT_EMBEDDING && role != WEIGHT_ROUTER && role != WEIGHT_INNER;
     for (int position = 0; position < weight_part_count(weight); position++) {
         PartIndex index = weight_part_at(weight, position);
         Format stored = plain;
@@ -129,7 +145,7 @@ static bool fill_weight(const Load *load, Weight *weight, uint64_t seed, Error *
     Device *device = load->device;
     if (weight_needs_bias(weight)) {
         /* Zeros: a bias is the same for every row, and would draw them to the same experts. */
-        size_t bytes = (size_t)matrix_rows(&weight->shape) * sizeof *weight->bias;
+        size_t bytes = (size_t)weight_bias_count(weight) * sizeof *weight->bias;
         weight->bias = device->methods->allocate(device, bytes, error);
         if (!weight->bias) {
             return false;

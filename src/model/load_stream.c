@@ -70,27 +70,29 @@ static bool is_quantized_here(const Weight *weight, const StoredMatrix *stored)
            weight->shape.format != stored->stored.format;
 }
 
-/* What this rank holds of one part of a weight: the runs lie one after another in its matrix. */
-typedef struct {
-    int count;
-    StoredMatrix runs[CUT_MAX_RUNS];
-} Held;
-
-static bool find_held(const Reader *reader, const Weight *weight, PartIndex index, Held *held,
-                      Error *error)
+/* Of what this rank holds of a part: the rows from `row` on, as far as they lie together. */
+static bool find_held(const Reader *reader, const Weight *weight, PartIndex index, int row,
+                      StoredMatrix *held, Error *error)
 {
-    StoredMatrix whole;
-    if (!reader_find_part(reader, weight, index, &whole, error)) {
+    const WeightPart *part = &weight->spec.parts[index.part];
+    Cut cut = cut_resolve(part->cut, part->rows);
+    const Extent *run = cut.runs;
+    for (; row >= run->count; run++) {
+        row -= run->count;
+    }
+    StoredMatrix found;
+    if (!reader_find_rows(reader, weight, index, run->first + row, &found, error)) {
         return false;
     }
-    Extent columns = cut_resolve(weight->spec.column_cut, weight->spec.columns).runs[0];
-    Cut rows = cut_resolve(weight->spec.parts[index.part].cut, whole.stored.rows);
-    StoredMatrix narrow = stored_matrix_narrow(&whole, columns);
-    held->count = rows.count;
-    for (int i = 0; i < rows.count; i++) {
-        held->runs[i] = stored_matrix_slice(&narrow, rows.runs[i].first, rows.runs[i].count);
-    }
+    found = stored_matrix_slice(&found, 0, MIN(found.stored.rows, run->count - row));
+    *held = stored_matrix_narrow(
+        &found, cut_resolve(weight->spec.column_cut, weight->spec.columns).runs[0]);
     return true;
+}
+
+static int rows_held(const Weight *weight, int part)
+{
+    return cut_size(weight->spec.parts[part].cut, weight->spec.parts[part].rows);
 }
 
 /* A rank measures only its own cut. The scale is a power of two, so a smaller one changes no weight
@@ -101,13 +103,11 @@ bool reader_global_scale(const Reader *reader, const Weight *weight, int expert,
     Format format = weight->shape.format;
     float largest = 0;
     for (int part = 0; format == FORMAT_NVFP4 && part < weight->shape.part_count; part++) {
-        Held held;
-        if (!find_held(reader, weight, (PartIndex){expert, part}, &held, error)) {
-            return false;
-        }
-        for (int i = 0; i < held.count; i++) {
-            if (is_quantized_here(weight, &held.runs[i]) &&
-                !checkpoint_measure(reader->checkpoint, &held.runs[i], &largest, error)) {
+        StoredMatrix held;
+        for (int row = 0; row < rows_held(weight, part); row += held.stored.rows) {
+            if (!find_held(reader, weight, (PartIndex){expert, part}, row, &held, error) ||
+                (is_quantized_here(weight, &held) &&
+                 !checkpoint_measure(reader->checkpoint, &held, &largest, error))) {
                 return false;
             }
         }
@@ -143,7 +143,8 @@ static void add_slices(Transfer *transfer, PartIndex index, int first_row, const
 {
     static_assert(STREAM_ROW_UNIT % MATRIX_ROW_UNIT == 0, "a device takes whole units of rows");
     int rows = part->stored.rows;
-    int most = part->compressed.codec ? rows : SLICE_ROWS;
+    /* Each slice of those would read all of its source. */
+    int most = part->compressed.codec || stored_matrix_is_transposed(part) ? rows : SLICE_ROWS;
     for (int first = 0; first < rows; first += most) {
         transfer->slices = memory_grow(transfer->slices, &transfer->capacity, transfer->count + 1,
                                        sizeof *transfer->slices);
@@ -178,13 +179,13 @@ static bool add_expert(Transfer *transfer, int expert, Error *error)
     bool quantizing = false;
     for (int part = 0; part < weight->shape.part_count; part++) {
         PartIndex index = {expert, part};
-        Held held;
-        if (!find_held(transfer->reader, weight, index, &held, error)) {
-            return false;
-        }
-        for (int i = 0, first_row = 0; i < held.count; first_row += held.runs[i++].stored.rows) {
-            add_slices(transfer, index, first_row, &held.runs[i]);
-            quantizing |= is_quantized_here(weight, &held.runs[i]);
+        StoredMatrix held;
+        for (int row = 0; row < rows_held(weight, part); row += held.stored.rows) {
+            if (!find_held(transfer->reader, weight, index, row, &held, error)) {
+                return false;
+            }
+            add_slices(transfer, index, row, &held);
+            quantizing |= is_quantized_here(weight, &held);
         }
     }
     return !quantizing ||

@@ -180,7 +180,7 @@ static void measure_weights(const Blueprint *blueprint, ModelSizes *sizes)
     for (const Weight *weight = blueprint->parameters.weights; weight; weight = weight->next) {
         size_t bytes = weight_matrix(weight) ? weight_matrix(weight)->bytes : 0;
         if (weight->bias) {
-            bytes += (size_t)matrix_rows(&weight->shape) * sizeof *weight->bias;
+            bytes += (size_t)weight_bias_count(weight) * sizeof *weight->bias;
         }
         sizes->weights += weight->tied_to ? 0 : bytes;
         if (weight->spec.experts > 0) {
@@ -240,6 +240,11 @@ static bool make_hollow_matrices(const Load *load, Error *error)
 bool model_load(Model *model, Device *device, const LoadOptions *options, Error *error)
 {
     assert(!model->pass.device && !model->group);
+    if (model->description.family->lacks_gpu_kernels && device->kind == DEVICE_CUDA) {
+        return error_field(error, "device",
+                           "%s models have no GPU kernels so far: use --device cpu",
+                           model->description.family->model_type);
+    }
     if (device_ranks(device) > 1) {
         return ranks_load(model, device, options, error);
     }
@@ -314,8 +319,9 @@ Digest model_identity(const Model *model)
 static void release_activations(Model *model)
 {
     Pass *pass = &model->pass;
-    Rows *all[] = {&pass->residual, &pass->streams, &pass->stream_gates, &pass->stream_mix,
-                   &pass->scratch,  &pass->term,    &model->logits,      &model->own_logits};
+    Rows *all[] = {&pass->residual,   &pass->streams,       &pass->stream_gates,
+                   &pass->stream_mix, &pass->stream_mixing, &pass->scratch,
+                   &pass->term,       &model->logits,       &model->own_logits};
     for (size_t index = 0; index < COUNT_OF(all); index++) {
         pass->device->methods->release(pass->device, all[index]->data);
         all[index]->data = NULL;
@@ -336,7 +342,10 @@ static bool allocate_streams(Pass *pass, const Blueprint *blueprint, int rows, E
     pass->streams = (Rows){.width = blueprint->streams * blueprint->hidden, .format = FORMAT_F32};
     pass->stream_gates = (Rows){.width = STREAMS_MAX_COUNT, .format = FORMAT_F32};
     pass->stream_mix = (Rows){.width = blueprint->hidden, .format = device->activation_format};
+    pass->stream_mixing = (Rows){.width = HYPER_MIXING_WIDTH, .format = FORMAT_F32};
     return allocate_rows(device, rows, &pass->streams, error) &&
+           (!blueprint->mixes_streams ||
+            allocate_rows(device, rows, &pass->stream_mixing, error)) &&
            allocate_rows(device, rows, &pass->stream_gates, error) &&
            allocate_rows(device, rows, &pass->stream_mix, error);
 }

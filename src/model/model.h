@@ -86,14 +86,17 @@ typedef struct {
     size_t cache_token;   /* for each position: dense attention's rows, and index keys */
     size_t sparse_token;  /* for each position that sparse attention chooses */
     int sparse_positions; /* how many it chooses, of a context that is longer */
-    size_t recurrent;     /* the matrices, which a step also writes back */
+    size_t window_token;  /* for each position in a window */
+    int window_positions;
+    size_t recurrent; /* the matrices, which a step also writes back */
 } ModelSizes;
 
 /* The bytes of state that one generated row must read, with this many positions in its context. */
 static inline double model_state_read(const ModelSizes *sizes, double context)
 {
     return (double)sizes->recurrent + context * (double)sizes->cache_token +
-           MIN(context, sizes->sparse_positions) * (double)sizes->sparse_token;
+           MIN(context, sizes->sparse_positions) * (double)sizes->sparse_token +
+           MIN(context, sizes->window_positions) * (double)sizes->window_token;
 }
 
 /* Takes the values of --quantization. The error is on the field "quantization". */

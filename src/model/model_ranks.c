@@ -43,6 +43,8 @@ static ModelSizes add_sizes(const Loaded *all, int ranks)
         total.cache_token += sizes->cache_token;
         total.sparse_token += sizes->sparse_token;
         total.sparse_positions = MAX(total.sparse_positions, sizes->sparse_positions);
+        total.window_token += sizes->window_token;
+        total.window_positions = MAX(total.window_positions, sizes->window_positions);
         total.recurrent += sizes->recurrent;
     }
     return total;

@@ -16,6 +16,7 @@ static MatrixShape shape_of(const WeightSpec *spec)
         .experts = MAX(spec->experts, 1),
         .columns = cut_size(spec->column_cut, spec->columns),
         .gated = spec->gated,
+        .activation = spec->activation,
     };
     int unit = spec->parts[1].name ? MATRIX_ROW_UNIT : 1;
     while (shape.part_count < MATRIX_MAX_PARTS && spec->parts[shape.part_count].name) {
@@ -27,7 +28,6 @@ static MatrixShape shape_of(const WeightSpec *spec)
 
 Weight *parameters_add_weight(Parameters *parameters, const WeightSpec *spec)
 {
-    assert(!(spec->biased && spec->experts > 0));
     Weight *weight = arena_new(&parameters->arena, 1, sizeof *weight);
     weight->spec = *spec;
     weight->shape = shape_of(spec);

@@ -17,7 +17,8 @@ typedef enum {
     WEIGHT_ROUTER,
     WEIGHT_STREAMS,  /* mixes the streams of a residual */
     WEIGHT_NGRAM,    /* reads an n-gram table's rows */
-    WEIGHT_MIXER_IN, /* these two read the residual */
+    WEIGHT_INNER,    /* a small one within a block, which is never quantized here */
+    WEIGHT_MIXER_IN, /* these two read the residual, or a low rank of it */
     WEIGHT_FFN_IN,
     WEIGHT_OUT, /* adds to the residual */
 } WeightRole;
@@ -29,11 +30,20 @@ typedef enum {
     PART_CONTROL,   /* likewise. It steers the others, has no bias, and --quantization spares it */
 } PartKind;
 
+/* For a part that is only some rows of its module: `count` equal bands, `stride` rows apart. */
+typedef struct {
+    int count; /* 0 if it is the whole module */
+    int stride;
+    int first;       /* stored row */
+    bool transposed; /* each band by itself */
+} Bands;
+
 typedef struct {
     const char *name; /* "q_proj" */
     int rows;         /* as stored; among several parts, the matrix pads it to MATRIX_ROW_UNIT */
     PartKind kind;
     Cut cut; /* of the rows; all its runs but the last are multiples of MATRIX_ROW_UNIT */
+    Bands bands;
 } WeightPart;
 
 /* The parts are the modules SCOPE.NAME, or SCOPE.EXPERT.NAME. The list ends at one with no name. */
@@ -44,10 +54,18 @@ typedef struct {
     int columns;
     Cut column_cut; /* one run. The bias is added by the rank that has the first column */
     bool gated;
+    Activation activation;
     bool biased;
     int experts; /* 0 for a dense matrix */
     /* Experts may instead be one tensor SCOPE.STACKED, of [experts][all parts' rows][columns]. */
     const char *stacked;
+    /* As gpt-oss stacks them: the parts' rows take turns, also in SCOPE.STACKED_bias, and unless
+     * they are in FP4 each expert is transposed. Only such experts may be biased. */
+    bool woven;
+    /* NULL, or the parts may instead be one module SCOPE.FUSED. In block FP8 that is `chunks`
+     * chunks, each with its share of every part, and with blocks of its own. */
+    const char *fused;
+    int chunks;
 } WeightSpec;
 
 typedef struct Weight Weight;
@@ -73,17 +91,23 @@ typedef enum {
     VECTOR_CONVOLUTION, /* [taps][channels] */
     VECTOR_DECAY_RATE,  /* stored as log(-rate) */
     VECTOR_DECAY_BIAS,
+    VECTOR_BIAS,
+    VECTOR_SCALE,
+    VECTOR_EXPERTS,  /* a line of them for each token */
     VECTOR_COMPUTED, /* from the config: no checkpoint holds it */
 } VectorRole;
 
 typedef struct Vector Vector;
 struct Vector {
     VectorRole role;
-    const char *name;   /* of the tensor */
-    int count;          /* as stored */
-    Cut cut;            /* of its channels */
-    Digest whole;       /* of all its values, on one of several ranks */
-    int taps;           /* of a convolution */
+    const char *name; /* of the tensor */
+    int count;        /* as stored */
+    Cut cut;          /* of its channels */
+    Digest whole;     /* of all its values, on one of several ranks */
+    int taps;         /* of a convolution */
+    /* NULL, or names that end at a NULL: a convolution's channels may be stored in equal pieces. */
+    const char **pieces;
+    int lines;          /* unless it is 0, the tensor is [lines][count / lines], and is not cut */
     float epsilon;      /* of a norm */
     bool zero_centered; /* a norm that is stored as its weight - 1 */
     float *computed;    /* on the host, for VECTOR_COMPUTED */
@@ -186,6 +210,11 @@ static inline bool weight_needs_bias(const Weight *weight)
            weight->spec.column_cut.runs[0].first == 0;
 }
 
+static inline int weight_bias_count(const Weight *weight)
+{
+    return weight->shape.experts * matrix_rows(&weight->shape);
+}
+
 static inline const Matrix *weight_matrix(const Weight *weight)
 {
     return weight->tied_to ? weight->tied_to->matrix : weight->matrix;
@@ -208,6 +237,12 @@ static inline int vector_held(const Vector *vector)
 {
     int lines = MAX(vector->taps, 1);
     return lines * cut_size(vector->cut, vector->count / lines);
+}
+
+/* Takes NULL. */
+static inline const float *vector_values(const Vector *vector)
+{
+    return vector ? vector->values : NULL;
 }
 
 /* Takes NULL, for no norm. */

@@ -62,10 +62,10 @@ HeadShare split_heads(HeadCounts counts, Seat seat)
     return (HeadShare){heads, {own * bundle, heads.count > 0 ? bundle : 0}};
 }
 
-AttentionShare split_attention(Split *split, HeadCounts counts)
+AttentionShare split_attention(Split *split, SplitKind kind, HeadCounts counts)
 {
-    int turn = split->blocks[SPLIT_ATTENTION]++;
-    int members = MAX(split->team, 1);
+    int turn = split->blocks[kind]++;
+    int members = kind == SPLIT_WINDOW ? 1 : MAX(split->team, 1);
     int teams = split->ranks / members;
     AttentionShare share = {
         .of_team = split_heads(counts, (Seat){(split->rank / members + turn) % teams, teams}),

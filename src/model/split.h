@@ -14,6 +14,7 @@ enum {
 
 typedef enum {
     SPLIT_ATTENTION,
+    SPLIT_WINDOW, /* attention whose state is too small to spread */
     SPLIT_DELTA,
     SPLIT_FFN,
     SPLIT_KINDS,
@@ -63,8 +64,8 @@ typedef struct {
     Spread spread;
 } AttentionShare;
 
-/* For the next attention block. Teams take seats as ranks do elsewhere. */
-AttentionShare split_attention(Split *split, HeadCounts counts);
+/* For the next block of SPLIT_ATTENTION or SPLIT_WINDOW. Teams take seats as ranks do elsewhere. */
+AttentionShare split_attention(Split *split, SplitKind kind, HeadCounts counts);
 
 /* The runs of a stored tensor's rows, columns or channels that a rank holds, in order. A zeroed one
  * is all of them. */
@@ -76,6 +77,11 @@ typedef struct {
 static inline Cut cut_of(Extent run)
 {
     return (Cut){.count = 1, .runs = {run}};
+}
+
+static inline Cut cut_all_or_none(bool all)
+{
+    return all ? (Cut){0} : cut_of((Extent){0});
 }
 
 /* The same cut of `whole` things, in as few runs as can be: a count of 0 then means none. */

@@ -91,10 +91,7 @@ Checkpoint *checkpoint_open(const char *folder, Error *error)
         return NULL;
     }
     checkpoint->used = memory_new(checkpoint->tensors.count, sizeof *checkpoint->used);
-    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
-        checkpoint->is_nested |=
-            has_prefix(checkpoint->tensors.items[i].name, LANGUAGE_MODEL_PREFIX);
-    }
+    checkpoint_notice_nesting(checkpoint);
     return checkpoint;
 }
 
@@ -110,6 +107,7 @@ void checkpoint_close(Checkpoint *checkpoint)
     buffer_free(&checkpoint->fingerprint);
     free(checkpoint->shards);
     free(checkpoint->used);
+    free(checkpoint->spellings);
     free(checkpoint->staging);
     free(checkpoint->folder);
     free(checkpoint);
@@ -138,14 +136,6 @@ const Mapping *checkpoint_shard_of(const Checkpoint *checkpoint, const void *add
         assert(i < checkpoint->shard_count);
     }
     return &checkpoint->shards[i];
-}
-
-char *checkpoint_stored_name(const Checkpoint *checkpoint, const char *name)
-{
-    if (checkpoint->is_nested && has_prefix(name, MODEL_PREFIX)) {
-        return string_format(LANGUAGE_MODEL_PREFIX "%s", name + strlen(MODEL_PREFIX));
-    }
-    return string_copy(name);
 }
 
 static const Tensor *look_up(const Checkpoint *checkpoint, const char *name)

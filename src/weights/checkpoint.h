@@ -34,6 +34,18 @@ const char *checkpoint_folder(const Checkpoint *checkpoint);
 /* All of them, sorted by the names that they are stored under. */
 const TensorList *checkpoint_tensors(const Checkpoint *checkpoint);
 
+/* Makers name tensors in their own ways. `ours` is some of a name with a dot at each of its ends,
+ * such as ".self_attn.", and `theirs` may stand in its place. */
+typedef struct {
+    const char *ours;
+    const char *theirs;
+} Spelling;
+
+/* Takes NULL, or a list that ends at a zeroed one and outlives the checkpoint. A rule holds if some
+ * tensor is spelt their way and none ours, so first skip those of other parts, such as a tower. The
+ * rules that hold are applied in order. */
+void checkpoint_allow_spellings(Checkpoint *checkpoint, const Spelling *rules);
+
 /* A short name as this checkpoint spells it, for the caller to free. */
 char *checkpoint_stored_name(const Checkpoint *checkpoint, const char *name);
 
@@ -45,6 +57,14 @@ bool checkpoint_has_experts(const Checkpoint *checkpoint, const char *name);
 /* Reads the BF16, F16 or F32 tensor `name`, whose shape is [count] and whose values are finite. */
 bool checkpoint_read_vector(Checkpoint *checkpoint, const char *name, int count, float *values,
                             Error *error);
+
+/* Likewise with the shape [lines][count]. */
+bool checkpoint_read_lines(Checkpoint *checkpoint, const char *name, int lines, int count,
+                           float *values, Error *error);
+
+/* Likewise for I64 or I32 numbers from 0 to below `limit`. */
+bool checkpoint_read_indices(Checkpoint *checkpoint, const char *name, int lines, int count,
+                             int limit, float *values, Error *error);
 
 /* Likewise for a depthwise convolution, [channels][1][taps]. The values are [taps][channels]. */
 bool checkpoint_read_convolution(Checkpoint *checkpoint, const char *name, int channels, int taps,
@@ -58,6 +78,13 @@ bool checkpoint_read_scale(Checkpoint *checkpoint, const char *module, const cha
 bool checkpoint_read_integers(Checkpoint *checkpoint, const char *name, int count, int64_t *values,
                               Error *error);
 
+/* Row i of a transposed matrix is column first_column + i * step of its source. */
+typedef struct {
+    StoredRows source;
+    int first_column;
+    int step; /* 0 if the matrix is not transposed */
+} Transposition;
+
 /* A matrix of the checkpoint, or some of its rows. Valid until the checkpoint closes. */
 typedef struct {
     const char *name;    /* of the tensor with its values */
@@ -68,12 +95,24 @@ typedef struct {
     const Tensor *scales; /* NULL unless it has plain block scales */
     CsfScales compressed; /* checkpoint_stream() expands them, and gives their bases */
     ScaleGrid grid;       /* checkpoint_stream() spreads it */
+    Transposition
+        transposition; /* with one, `stored` has no values, and all else is the source's */
 } StoredMatrix;
 
+static inline bool stored_matrix_is_transposed(const StoredMatrix *matrix)
+{
+    return matrix->transposition.step > 0;
+}
+
 /* Finds the weight of a linear module or an embedding, such as "model.layers.0.mlp.up_proj". Its
- * tensors decide the format: any that a matrix may have. Others are refused by name. */
+ * tensors decide the format: any that a matrix may have. Others are refused by name. One of 16 or
+ * 32 bits may also be a tensor of that very name. */
 bool checkpoint_find_matrix(Checkpoint *checkpoint, const char *module, int rows, int columns,
                             StoredMatrix *matrix, Error *error);
+
+/* Likewise for one of chunks * rows rows, whose FP8 blocks may start afresh in each chunk. */
+bool checkpoint_find_chunks(Checkpoint *checkpoint, const char *module, int chunks, int rows,
+                            int columns, StoredMatrix *matrix, Error *error);
 
 /* Finds the BF16, F16 or F32 tensor `name` of the shape [experts][rows][columns], such as
  * "model.layers.0.mlp.experts.gate_up_proj", as one matrix of experts * rows rows. It may
@@ -86,6 +125,9 @@ StoredMatrix stored_matrix_slice(const StoredMatrix *matrix, int first_row, int 
 
 /* The columns start and end where a group of scales does. */
 StoredMatrix stored_matrix_narrow(const StoredMatrix *matrix, Extent columns);
+
+/* That of a quantized matrix is in F32. */
+StoredMatrix stored_matrix_transpose(const StoredMatrix *matrix);
 
 /* Of `count` matrices whose rows take turns, the one at `index`. */
 StoredMatrix stored_matrix_unweave(const StoredMatrix *matrix, int index, int count);
@@ -117,7 +159,7 @@ bool checkpoint_stream_bytes(const Checkpoint *checkpoint, const Tensor *tensor,
                              void *context, Error *error);
 
 /* Raises `*largest` to the largest magnitude in a matrix of 16 or 32 bits, which must be finite. */
-bool checkpoint_measure(const Checkpoint *checkpoint, const StoredMatrix *matrix, float *largest,
+bool checkpoint_measure(Checkpoint *checkpoint, const StoredMatrix *matrix, float *largest,
                         Error *error);
 
 /* Counts the tensors that match a shell pattern, such as "mtp.*", as used. Returns how many of them

@@ -12,15 +12,24 @@ struct Checkpoint {
     char *folder;
     Mapping *shards;
     size_t shard_count;
-    TensorList tensors; /* sorted by name */
-    bool *used;         /* one for each tensor */
-    bool is_nested;     /* "model.X" is stored as LANGUAGE_MODEL_PREFIX "X" */
+    TensorList tensors;  /* sorted by name */
+    bool *used;          /* one for each tensor */
+    Spelling *spellings; /* the rules that hold */
+    size_t spelling_count;
+    size_t spelling_capacity;
     Buffer fingerprint;
     _Atomic uint64_t streamed_bytes;
     uint64_t unstreamed_bytes; /* of tensors that were skipped, or that stay in their files */
     uint8_t *staging;          /* for one quantized piece */
     size_t staging_capacity;
 };
+
+/* Sees whether "model.X" is stored as LANGUAGE_MODEL_PREFIX "X". */
+void checkpoint_notice_nesting(Checkpoint *checkpoint);
+
+/* All of a transposed matrix's kept columns. Free the values, even if this fails. */
+bool transposed_read(Checkpoint *checkpoint, const StoredMatrix *matrix, StoredRows *rows,
+                     Error *error);
 
 /* Counts the tensor as used. NULL if there is none. */
 const Tensor *checkpoint_take(Checkpoint *checkpoint, const char *name, Error *error);

@@ -75,9 +75,9 @@ bool tensor_view_floats(const Tensor *tensor, int rows, int columns, StoredRows 
                      tensor->file, tensor->name, tensor->dtype);
 }
 
-/* Element [row][column] goes to values[column][row]. */
-static bool read_transposed(Checkpoint *checkpoint, const char *name, Shape shape, float *values,
-                            Error *error)
+/* Transposing puts element [row][column] in values[column][row]. */
+static bool read_floats(Checkpoint *checkpoint, const char *name, Shape shape, bool transposes,
+                        float *values, Error *error)
 {
     int rows = (int)shape.sizes[0];
     int columns = shape.rank > 1 ? (int)shape.sizes[shape.rank - 1] : 1;
@@ -88,7 +88,8 @@ static bool read_transposed(Checkpoint *checkpoint, const char *name, Shape shap
         return false;
     }
     for (int i = 0; i < rows * columns; i++) {
-        values[i] = stored_element(&stored, i % rows, i / rows);
+        values[i] = transposes ? stored_element(&stored, i % rows, i / rows)
+                               : stored_element(&stored, i / columns, i % columns);
         if (!isfinite(values[i])) {
             return error_set(error, ERROR_INVALID, "%s: tensor %s has a value that is not finite",
                              tensor->file, tensor->name);
@@ -100,13 +101,46 @@ static bool read_transposed(Checkpoint *checkpoint, const char *name, Shape shap
 bool checkpoint_read_vector(Checkpoint *checkpoint, const char *name, int count, float *values,
                             Error *error)
 {
-    return read_transposed(checkpoint, name, (Shape){1, {count}}, values, error);
+    return read_floats(checkpoint, name, (Shape){1, {count}}, false, values, error);
+}
+
+bool checkpoint_read_lines(Checkpoint *checkpoint, const char *name, int lines, int count,
+                           float *values, Error *error)
+{
+    return read_floats(checkpoint, name, (Shape){2, {lines, count}}, false, values, error);
+}
+
+bool checkpoint_read_indices(Checkpoint *checkpoint, const char *name, int lines, int count,
+                             int limit, float *values, Error *error)
+{
+    const Tensor *tensor = checkpoint_take(checkpoint, name, error);
+    if (!tensor || !tensor_check_shape(tensor, (Shape){2, {lines, count}}, error)) {
+        return false;
+    }
+    bool is_wide = strcmp(tensor->dtype, "I64") == 0;
+    if (!is_wide && strcmp(tensor->dtype, "I32") != 0) {
+        return error_set(
+            error, ERROR_INVALID,
+            "%s: tensor %s is %s, but it must be I64 or I32: a conversion has spoiled it",
+            tensor->file, tensor->name, tensor->dtype);
+    }
+    size_t bytes = is_wide ? sizeof(int64_t) : sizeof(int32_t);
+    for (size_t i = 0; i < (size_t)lines * count; i++) {
+        uint64_t index = 0; /* a negative one reads as a large one */
+        memcpy(&index, tensor->data + i * bytes, bytes);
+        if (index >= (uint64_t)limit) {
+            return error_set(error, ERROR_INVALID, "%s: tensor %s has a value outside 0 to %d",
+                             tensor->file, tensor->name, limit - 1);
+        }
+        values[i] = (float)index;
+    }
+    return true;
 }
 
 bool checkpoint_read_convolution(Checkpoint *checkpoint, const char *name, int channels, int taps,
                                  float *values, Error *error)
 {
-    return read_transposed(checkpoint, name, (Shape){3, {channels, 1, taps}}, values, error);
+    return read_floats(checkpoint, name, (Shape){3, {channels, 1, taps}}, true, values, error);
 }
 
 bool checkpoint_read_integers(Checkpoint *checkpoint, const char *name, int count, int64_t *values,

@@ -194,7 +194,7 @@ static bool view_fp4(Checkpoint *checkpoint, const char *module, Members members
 }
 
 /* `matrix` comes with its values, rows and columns. */
-static bool view_fp8(Checkpoint *checkpoint, const char *module, Members members,
+static bool view_fp8(Checkpoint *checkpoint, const char *module, Members members, int chunks,
                      StoredMatrix *matrix, Error *error)
 {
     StoredRows *stored = &matrix->stored;
@@ -209,7 +209,9 @@ static bool view_fp8(Checkpoint *checkpoint, const char *module, Members members
     const Shape *shape = &scales->shape;
     if (!tensor_holds_e8m0(scales) || shape->rank != 2 || shape->sizes[0] != stored->rows ||
         shape->sizes[1] != stored->columns / format_group(FORMAT_MXFP8)) {
-        return fp8_find_grid(scales, 0, stored->rows, stored->columns, &matrix->grid, error);
+        return fp8_find_chunked_grid(scales, chunks, stored->rows / chunks, stored->columns,
+                                     &matrix->grid) ||
+               fp8_find_grid(scales, 0, stored->rows, stored->columns, &matrix->grid, error);
     }
     stored->format = FORMAT_MXFP8;
     stored->scales = scales->data;
@@ -235,13 +237,23 @@ bool checkpoint_has_matrix(const Checkpoint *checkpoint, const char *module)
 bool checkpoint_find_matrix(Checkpoint *checkpoint, const char *module, int rows, int columns,
                             StoredMatrix *matrix, Error *error)
 {
+    return checkpoint_find_chunks(checkpoint, module, 1, rows, columns, matrix, error);
+}
+
+bool checkpoint_find_chunks(Checkpoint *checkpoint, const char *module, int chunks, int rows,
+                            int columns, StoredMatrix *matrix, Error *error)
+{
+    rows *= chunks;
     Members members = checkpoint_members(checkpoint, module);
     if (!refuse_foreign(members, error)) {
         return false;
     }
     bool is_packed = has_member(members, "weight_packed");
     const Tensor *values =
-        checkpoint_take_member(checkpoint, module, is_packed ? "weight_packed" : "weight", error);
+        members.count == 0 && checkpoint_has(checkpoint, module)
+            ? checkpoint_take(checkpoint, module, error)
+            : checkpoint_take_member(checkpoint, module, is_packed ? "weight_packed" : "weight",
+                                     error);
     if (!values) {
         return false;
     }
@@ -253,7 +265,7 @@ bool checkpoint_find_matrix(Checkpoint *checkpoint, const char *module, int rows
         return refuse_integers(values, error);
     }
     if (is_dtype(values, "F8_E4M3")) {
-        return view_fp8(checkpoint, module, members, matrix, error);
+        return view_fp8(checkpoint, module, members, chunks, matrix, error);
     }
     return tensor_view_floats(values, rows, columns, &matrix->stored, error) &&
            tensor_check_shape(values, (Shape){2, {rows, columns}}, error);

@@ -72,6 +72,16 @@ bool fp8_find_grid(const Tensor *scales, int experts, int rows, int columns, Sca
                      scales->file, scales->name, rows, columns);
 }
 
+bool fp8_find_chunked_grid(const Tensor *scales, int chunks, int rows, int columns, ScaleGrid *grid)
+{
+    int side = BLOCK_SIDES[0];
+    *grid = (ScaleGrid){scales, side, side, rows, .columns = columns};
+    Format format;
+    return chunks > 1 && (float_format_of(scales, &format) || tensor_holds_e8m0(scales)) &&
+           scales->shape.rank == 2 && scales->shape.sizes[0] == chunks * DIVIDE_UP(rows, side) &&
+           scales->shape.sizes[1] == DIVIDE_UP(columns, side);
+}
+
 static size_t line_of_row(const ScaleGrid *grid, int row)
 {
     int place = grid->first_row + row;

@@ -28,6 +28,11 @@ bool fp8_takes_block(int rows, int columns);
 bool fp8_find_grid(const Tensor *scales, int experts, int rows, int columns, ScaleGrid *grid,
                    Error *error);
 
+/* False unless the tensor has a grid of the largest blocks for each of several chunks of `rows`,
+ * one below the other. */
+bool fp8_find_chunked_grid(const Tensor *scales, int chunks, int rows, int columns,
+                           ScaleGrid *grid);
+
 /* Gives `stored` its scales. They lie in `*memory`, which the caller frees even if this fails. */
 bool fp8_spread_scales(const ScaleGrid *grid, StoredRows *stored, float **memory, Error *error);
 

@@ -114,8 +114,9 @@ static ModulesKind find_name(const Json *names, const char *module)
     return found;
 }
 
-ModulesKind module_set_find(const ModuleSet *set, const char *module)
+ModulesKind module_set_find(const ModuleSet *set, const char *name)
 {
+    char *module = short_name(name);
     ModulesKind found = find_name(set->names, module);
     for (size_t i = 0; i < set->count; i++) {
         const ModuleEntry *entry = &set->entries[i];
@@ -124,6 +125,7 @@ ModulesKind module_set_find(const ModuleSet *set, const char *module)
             found = entry->kind;
         }
     }
+    free(module);
     return found;
 }
 

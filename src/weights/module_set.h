@@ -29,7 +29,7 @@ typedef struct {
 bool module_set_add(ModuleSet *set, ModulesKind kind, const char *text, Error *error);
 
 /* The strongest kind of entry that covers the module. */
-ModulesKind module_set_find(const ModuleSet *set, const char *module);
+ModulesKind module_set_find(const ModuleSet *set, const char *name);
 
 void module_set_free(ModuleSet *set);
 

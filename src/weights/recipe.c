@@ -271,8 +271,10 @@ static bool read_fp8(const Json *settings, Recipe *recipe, Error *error)
 static bool read_mxfp4_experts(const Json *settings, Recipe *recipe, Error *error)
 {
     recipe->method = RECIPE_MXFP4_EXPERTS;
+    /* ModelOpt adds this to the settings that it found, when it converts the experts. */
+    Format format = says(settings, "moe_quant_algo", "NVFP4") ? FORMAT_NVFP4 : FORMAT_MXFP4;
     return check_block(settings, "weight_block_size", error) &&
-           quantize(recipe, FORMAT_MXFP4, MODULES_PATTERN, "experts", error) &&
+           quantize(recipe, format, MODULES_PATTERN, "experts", error) &&
            read_exclusions(settings, recipe, error);
 }
 

@@ -21,6 +21,10 @@ StoredMatrix stored_matrix_slice(const StoredMatrix *matrix, int first_row, int 
     size_t skipped = (size_t)first_row * (size_t)(1 + matrix->row_gap) * (size_t)whole->columns;
     StoredMatrix slice = *matrix;
     slice.stored.rows = rows;
+    if (stored_matrix_is_transposed(matrix)) {
+        slice.transposition.first_column += first_row * matrix->transposition.step;
+        return slice;
+    }
     slice.grid.first_row += first_row;
     slice.compressed.first_row += first_row;
     slice.stored.values = (const char *)whole->values + format_value_bytes(whole->format, skipped);
@@ -41,8 +45,12 @@ StoredMatrix stored_matrix_narrow(const StoredMatrix *matrix, Extent columns)
 
 StoredMatrix stored_matrix_unweave(const StoredMatrix *matrix, int index, int count)
 {
-    assert(format_is_fp4(matrix->stored.format) && matrix->row_gap == 0);
     StoredMatrix strand = stored_matrix_slice(matrix, index, matrix->stored.rows / count);
+    if (stored_matrix_is_transposed(matrix)) {
+        strand.transposition.step *= count;
+        return strand;
+    }
+    assert(format_is_fp4(matrix->stored.format) && matrix->row_gap == 0);
     strand.row_gap = count - 1;
     return strand;
 }
@@ -196,9 +204,18 @@ static bool inspect(const Checkpoint *checkpoint, const StoredMatrix *piece, flo
                      checkpoint->folder, piece->name);
 }
 
-bool checkpoint_measure(const Checkpoint *checkpoint, const StoredMatrix *matrix, float *largest,
+bool checkpoint_measure(Checkpoint *checkpoint, const StoredMatrix *matrix, float *largest,
                         Error *error)
 {
+    if (stored_matrix_is_transposed(matrix)) {
+        uint64_t streamed = checkpoint->streamed_bytes;
+        StoredMatrix turned = {.name = matrix->name};
+        bool ok = transposed_read(checkpoint, matrix, &turned.stored, error) &&
+                  inspect(checkpoint, &turned, largest, error);
+        free((void *)turned.stored.values);
+        checkpoint->streamed_bytes = streamed;
+        return ok;
+    }
     Gathered room = {0};
     bool ok = true;
     for (int row = 0; ok && row < matrix->stored.rows;) {
@@ -301,6 +318,20 @@ static bool expand_scales(Checkpoint *checkpoint, const CsfScales *csf, int rows
     return ok;
 }
 
+static bool stream_transposed(Checkpoint *checkpoint, const StoredMatrix *matrix,
+                              const RowSink *sink, Error *error)
+{
+    StoredMatrix turned = {.name = matrix->name};
+    bool ok = transposed_read(checkpoint, matrix, &turned.stored, error);
+    for (int row = 0; ok && row < turned.stored.rows;) {
+        StoredMatrix piece = piece_at(&turned, row);
+        ok = send_piece(checkpoint, &piece, row, sink, error);
+        row += piece.stored.rows;
+    }
+    free((void *)turned.stored.values);
+    return ok;
+}
+
 bool checkpoint_stream(Checkpoint *checkpoint, const StoredMatrix *matrix, const RowSink *sink,
                        Error *error)
 {
@@ -312,6 +343,9 @@ bool checkpoint_stream(Checkpoint *checkpoint, const StoredMatrix *matrix, const
                            "tensor %s has %d columns, which is not a multiple of %d: load it "
                            "without --quantization",
                            matrix->name, whole->columns, format_group(sink->format));
+    }
+    if (stored_matrix_is_transposed(matrix)) {
+        return stream_transposed(checkpoint, matrix, sink, error);
     }
     const Tensor *grid = matrix->grid.tensor;
     if (grid && !fetch_bytes(checkpoint, grid->name, grid->data, grid->bytes, error)) {

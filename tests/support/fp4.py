@@ -131,14 +131,23 @@ class Mxfp4:
         return groups.reshape(len(groups), -1)
 
 
+PROJECTIONS = [
+    "([qkvo]|gate|up|down|out)_proj",
+    "in_proj_(qkv|z)",
+    "q_[ab]_proj|kv_a_proj_with_mqa",
+    r"w[123]|attn\.(wq_[ab]|wkv|wo_[ab])",
+]
+
+
 def is_projection(name: str) -> bool:
     """What --quantization rounds, given experts that are stored one by one."""
-    return bool(re.search(r"\.(([qkvo]|gate|up|down|out)_proj|in_proj_(qkv|z))\.weight$", name))
+    return bool(re.search(rf"\.({'|'.join(PROJECTIONS)})\.weight$", name))
 
 
 def fused_with(name: str) -> str:
     """The same for all the projections that run as one matrix."""
-    return re.sub(r"\.([qkv]_proj|gate_proj|up_proj|in_proj_(qkv|z))\.weight$", ".fused", name)
+    fused = r"\.([qkv]_proj|gate_proj|up_proj|w[13]|in_proj_(qkv|z))\.weight$"
+    return re.sub(fused, ".fused", name)
 
 
 def searched(tensors: Tensors, quantization: str) -> dict[str, Nvfp4 | Mxfp4]:

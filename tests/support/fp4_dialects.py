@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from support.families import tiny_tensors
 from support.fp4 import Mxfp4, Nvfp4, modelopt_config, packed
 from support.tensors import Tensor, Tensors
 from support.tiny import tiny_config, write_model
-from support.weights import Config, tiny_tensors
+from support.weights import Config
 
 NOT_EXPERTS = ["lm_head", "self_attn", "linear_attn", "shared_expert"]
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from support.families import tiny_tensors
 from support.fp4 import E4M3, E8M0, Codes, is_projection, nearest_code
 from support.fp4_dialects import Checkpoint
 from support.tensors import Floats, Tensor, Tensors
 from support.tiny import tiny_config
-from support.weights import Config, tiny_tensors
+from support.weights import Config
 
 WHOLE = 1 << 20
 

@@ -1,5 +1,6 @@
 """Log-probabilities from a server and from transformers in FP32, and how far apart they are."""
 
+import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -71,9 +72,16 @@ def load_oracle(folder: Path) -> Any:
 
     torch.set_num_threads(1)  # on models this small, more threads mostly wait for each other
     transformers.logging.disable_progress_bar()
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+    # GLM has no class without its vision tower, of which the folders have no weights.
+    has_tower = json.loads((folder / "config.json").read_text())["model_type"] == "glm5_next"
+    auto = (
+        transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+    )
+    model, report = auto.from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
     )
+    if has_tower:
+        report["missing_keys"] = [key for key in report["missing_keys"] if ".visual." not in key]
     assert not any(report.values()), report
     return model.requires_grad_(False)
 
@@ -152,7 +160,9 @@ def rounding_tolerance(
                 return to_bf16(output) if id(args[1]) in narrowed else output
             if func is torch.nn.functional.scaled_dot_product_attention:
                 args = (*map(to_bf16, args[:3]), *args[3:])
-            if func is torch.matmul:  # only an indexer's scores are spelt so
+            if func in (torch.Tensor.matmul, torch.bmm) and args[1].shape[-2] > 1:
+                args = (rounding(args[0]), args[1])  # gpt-oss's experts, DeepSeek's groups
+            if func is torch.matmul and args[0].shape[-1] > 4:  # indexers, and attention with sinks
                 args = tuple(map(to_bf16, args))
             return func(*args, **(kwargs or {}))
 
@@ -160,7 +170,7 @@ def rounding_tolerance(
         errors = np.abs(oracle_logprobs(model, tokens) - exact)
     # An indexer's ties move nearly a tenth of the tokens. The percentile must lie clear of those,
     # or it jumps between the two kinds of error from one prompt to the next.
-    outliers = 0.15 if getattr(model.config, "indexer_budget", None) else 0.05
+    outliers = 0.15 if any("indexer" in name for name, _ in model.named_parameters()) else 0.05
     return Tolerance(2 * errors.mean(), 3 * float(np.quantile(errors, 1 - outliers)), outliers)
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from support.families import tiny_tensors
 from support.tensors import Tensor, Tensors, write_tensors
-from support.weights import Config, tiny_tensors
+from support.weights import Config
 
 ABSENT = object()  # as a setting's value: leave the key out of the config
 
@@ -151,9 +152,115 @@ HYBRIDS: dict[str, Config] = {
     },
 }
 
+SCORED_EXPERTS: Config = {
+    "hidden_size": 128,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+}
+
+WEIGHTED_INDEXER: Config = {"index_n_heads": 6, "index_head_dim": 128, "q_lora_rank": 64}
+
+# Those that no GPU runs. Their heads have the real sizes, and their windows are shorter.
+CPU_FAMILIES: dict[str, Config] = {
+    "gpt_oss": {
+        "architectures": ["GptOssForCausalLM"],
+        "hidden_size": 192,
+        "intermediate_size": 192,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 64,
+        "sliding_window": 24,
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "truncate": False,
+            "original_max_position_embeddings": 128,
+        },
+    },
+    # Each setting as Xiaomi spells it, and as transformers does.
+    "mimo_v2_flash": {
+        **SCORED_EXPERTS,
+        "architectures": ["MiMoV2FlashForCausalLM"],
+        "num_hidden_layers": 3,
+        "intermediate_size": 192,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 1,
+        "swa_num_key_value_heads": 2,
+        "head_dim": 192,
+        "v_head_dim": 128,
+        "sliding_window": 70,
+        "attention_value_scale": 0.612,
+        "hybrid_layer_pattern": [0, 1, 1],
+        "moe_layer_freq": [0, 1, 1],
+        "swa_rope_theta": 300.0,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "default", "rope_theta": 50000.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        },
+    },
+    # Its sparse attention leaves rows out from the 68th token on.
+    "glm5_next": {
+        **SCORED_EXPERTS,
+        **WEIGHTED_INDEXER,
+        "architectures": ["Glm5NextForConditionalGeneration"],
+        "rope_theta": ABSENT,
+        "pad_token_id": None,
+        "num_hidden_layers": 3,
+        "layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"],
+        "mlp_layer_types": ["dense", "sparse", "sparse"],
+        "intermediate_size": 192,
+        "n_shared_experts": 1,
+        "routed_scaling_factor": 1.4,
+        "swiglu_limit": 1.5,
+        "hc_mult": 4,
+        "num_attention_heads": 3,
+        "num_key_value_heads": 3,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 256,
+        "v_head_dim": 256,
+        "index_kpool": 4,
+        "index_topk": 64,
+        "linear_attn_config": {"num_heads": 2, "head_dim": 128, "gate_lower_bound": -5.0},
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "num_heads": 1,
+            "intermediate_size": 16,
+            "out_hidden_size": 16,
+            "projection_intermediate_size": 16,
+        },
+    },
+    "deepseek_v4": {
+        **SCORED_EXPERTS,
+        **WEIGHTED_INDEXER,
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "num_hidden_layers": 3,
+        "compress_ratios": [0, 4, 128, 0],
+        "num_hash_layers": 1,
+        "n_shared_experts": 1,
+        "swiglu_limit": 1.5,
+        "hc_mult": 4,
+        "num_attention_heads": 4,
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "o_groups": 2,
+        "o_lora_rank": 64,
+        "sliding_window": 20,
+        "index_topk": 12,
+        "rope_theta": 300.0,
+        "compress_rope_theta": 5000.0,
+        "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 256},
+    },
+}
+
 
 def tiny_config(family: str, **settings: Any) -> Config:
-    config = {"model_type": family} | COMMON | (FAMILIES | HYBRIDS)[family] | settings
+    config = (
+        {"model_type": family} | COMMON | (FAMILIES | HYBRIDS | CPU_FAMILIES)[family] | settings
+    )
     return {key: value for key, value in config.items() if value is not ABSENT}
 
 

@@ -1,4 +1,4 @@
-"""Random weights for a config of any family. Needs no torch.
+"""Random weights: the pieces, and those of Llama and Qwen. Needs no torch.
 
 Freshly initialised weights hide mistakes: their attention is flat, and their norms are all ones.
 Here every parameter has a size that matters, which test_oracle.py proves.
@@ -48,7 +48,7 @@ def table_shards(config: Config, module: str, rows: Tensor) -> Tensors:
     }
 
 
-class _Maker:
+class Maker:
     """Collects random tensors. Each depends on the seed and on its own name alone."""
 
     def __init__(self, config: Config, dtype: str, seed: int) -> None:
@@ -58,15 +58,15 @@ class _Maker:
         self.seed = seed
         self.tensors: Tensors = {}
 
-    def _random(self, name: str) -> np.random.Generator:
+    def random(self, name: str) -> np.random.Generator:
         return np.random.default_rng([self.seed, zlib.crc32(name.encode())])
 
-    def _add(self, name: str, values: Floats) -> None:
+    def add(self, name: str, values: Floats) -> None:
         self.tensors[name] = Tensor.of(values, self.dtype)
 
     def plain_norm(self, module: str, width: int, size: float = 1, offset: float = 0) -> None:
-        spread = self._random(module).random(width, dtype=np.float32) + np.float32(0.5)
-        self._add(f"{module}.weight", spread * np.float32(size) - np.float32(offset))
+        spread = self.random(module).random(width, dtype=np.float32) + np.float32(0.5)
+        self.add(f"{module}.weight", spread * np.float32(size) - np.float32(offset))
 
     def norm(self, module: str, width: int, size: float = 1) -> None:
         """A hybrid multiplies by one more than it stores."""
@@ -74,20 +74,20 @@ class _Maker:
 
     def uneven_norm(self, module: str, width: int) -> None:
         """For one that only feeds a dot product, in which mild differences would average out."""
-        self._add(f"{module}.weight", 1.5 * self._random(module).standard_normal(width))
+        self.add(f"{module}.weight", 1.5 * self.random(module).standard_normal(width))
 
     def linear(self, module: str, shape: tuple[int, int], size: float, bias: bool = False) -> None:
         """Turns inputs of size 1 into outputs of about `size`."""
-        random = self._random(module)
+        random = self.random(module)
         # Parts and experts differ in size, and so in their global scales once quantized.
         deviation = np.float32(size * random.uniform(0.75, 1.25) / shape[1] ** 0.5)
-        self._add(f"{module}.weight", random.standard_normal(shape, dtype=np.float32) * deviation)
+        self.add(f"{module}.weight", random.standard_normal(shape, dtype=np.float32) * deviation)
         if bias:
-            self._add(f"{module}.bias", random.standard_normal(shape[0], dtype=np.float32) / 2)
+            self.add(f"{module}.bias", random.standard_normal(shape[0], dtype=np.float32) / 2)
 
     def convolution(self, module: str, channels: int, taps: int) -> None:
-        values = self._random(module).standard_normal((channels, 1, taps), dtype=np.float32)
-        self._add(f"{module}.weight", values / np.float32(taps**0.5))
+        values = self.random(module).standard_normal((channels, 1, taps), dtype=np.float32)
+        self.add(f"{module}.weight", values / np.float32(taps**0.5))
 
     def mlp(self, scope: str, width: int, bias: bool = False) -> None:
         self.linear(f"{scope}.gate_proj", (width, self.hidden), 1, bias)
@@ -123,7 +123,7 @@ class _Maker:
         self.linear(f"{scope}.index_qk_proj", ((heads + 1) * width, self.hidden), 1)
         weight = self.tensors[f"{scope}.index_qk_proj.weight"].floats()
         weight[width : 2 * width] = -weight[:width]
-        self._add(f"{scope}.index_qk_proj.weight", weight)
+        self.add(f"{scope}.index_qk_proj.weight", weight)
         self.uneven_norm(f"{scope}.q_layernorm", width)
         self.uneven_norm(f"{scope}.k_layernorm", width)
 
@@ -139,10 +139,10 @@ class _Maker:
         self.linear(f"{scope}.in_proj_a", (heads, hidden), GATE_SIZE)
         taps = config.get("linear_conv_kernel_dim", 4)
         self.convolution(f"{scope}.conv1d", 2 * keys + values, taps)
-        bias = self._random(scope).uniform(-3, -1, heads)
-        self._add(f"{scope}.dt_bias", bias)
+        bias = self.random(scope).uniform(-3, -1, heads)
+        self.add(f"{scope}.dt_bias", bias)
         rates = 1 / np.geomspace(*DELTA_MEMORY, heads)
-        self._add(f"{scope}.A_log", np.log(rates / np.logaddexp(0, bias + 1)))
+        self.add(f"{scope}.A_log", np.log(rates / np.logaddexp(0, bias + 1)))
         self.plain_norm(f"{scope}.norm", value_width)
         self.linear(f"{scope}.out_proj", (hidden, values), 1)
 
@@ -172,7 +172,7 @@ class _Maker:
             self.linear(f"{scope}.block_inject_weight", (streams, width), streams / 2)
 
     def ngram_table(self, scope: str, index: int, embedding_width: int) -> None:
-        config, random = self.config, self._random(scope)
+        config, random = self.config, self.random(scope)
         longest = config.get("ngram_size", 3)
         heads = (longest - 1) * config["heads_per_ngram"]
         sizes = np.array(primes_from(config["ngram_vocab_size_base"], (index + 1) * heads)[-heads:])
@@ -216,9 +216,9 @@ class _Maker:
             self.norm(f"{scope}.post_attention_layernorm", self.hidden)
 
 
-def tiny_tensors(config: Config, dtype: str = "BF16", seed: int = 0) -> Tensors:
-    """Experts come one by one, and a tied head is not stored."""
-    maker = _Maker(config, dtype, seed)
+def usual_tensors(config: Config, dtype: str, seed: int) -> Tensors:
+    """Of Llama and Qwen."""
+    maker = Maker(config, dtype, seed)
     vocabulary = (config["vocab_size"], maker.hidden)
     # Without embeddings as large as what the layers add, a hybrid magnifies rounding severalfold.
     is_large = is_hybrid(config) and not config.get("tie_word_embeddings")

@@ -128,16 +128,51 @@ static void sparse_reading_one_fewer(Device *device, const AttentionOp *op)
 static void sparse_mixing_up_norms(Device *device, const AttentionOp *op)
 {
     AttentionOp faulty = *op;
-    faulty.indexer.key_norm = op->indexer.query_norm;
+    faulty.indexer.keys.norm = op->indexer.query_norm;
     reference_attention(device, &faulty);
 }
 
 static void sparse_sharing_one_ring(Device *device, const AttentionOp *op)
 {
     AttentionOp faulty = *op;
-    faulty.indexer.ring.base += op->indexer.ring.slot_stride;
-    faulty.indexer.ring.slot_stride = 0;
+    faulty.indexer.keys.ring.base += op->indexer.keys.ring.slot_stride;
+    faulty.indexer.keys.ring.slot_stride = 0;
     reference_attention(device, &faulty);
+}
+
+#define ATTENTION_FAULT(name, change)                       \
+    static void name(Device *device, const AttentionOp *op) \
+    {                                                       \
+        AttentionOp faulty = *op;                           \
+        change;                                             \
+        reference_attention(device, &faulty);               \
+    }
+
+ATTENTION_FAULT(attention_without_sinks, faulty.sinks = NULL)
+ATTENTION_FAULT(window_one_short, faulty.window--)
+ATTENTION_FAULT(latent_turning_its_first_channels, faulty.rope.trailing = false)
+ATTENTION_FAULT(latent_without_pooled_rows, faulty.pooled.shape.ratio = 0)
+ATTENTION_FAULT(indexer_without_weights, faulty.indexer.weights.data = NULL)
+
+static void delta_without_its_floor(Device *device, const DeltaOp *op)
+{
+    DeltaOp faulty = *op;
+    faulty.decay_floor = 0;
+    reference_delta(device, &faulty);
+}
+
+static void hyper_one_round_short(Device *device, const HyperOp *op)
+{
+    HyperOp faulty = *op;
+    faulty.rounds--;
+    reference_hyper(device, &faulty);
+}
+
+static void moe_without_the_choice_bias(Device *device, const MoeOp *op)
+{
+    MoeOp faulty = *op;
+    faulty.choice_bias = NULL;
+    reference_moe(device, &faulty);
 }
 
 /* Puts generated rows into the matrix at once, as if all were kept. */
@@ -389,6 +424,14 @@ static const Fault faults[] = {
     {{.attention = sparse_reading_one_fewer}, LONG_SPARSE, WRONG},
     {{.attention = sparse_mixing_up_norms}, SMALL_SPARSE, WRONG},
     {{.attention = sparse_sharing_one_ring}, SMALL_SPARSE, STRAY},
+    {{.attention = attention_without_sinks}, "window 7, sinks", WRONG},
+    {{.attention = window_one_short}, "rope 64, window 128, sinks, long", WRONG},
+    {{.attention = latent_turning_its_first_channels}, "window 9, pools of 4", WRONG},
+    {{.attention = latent_without_pooled_rows}, "pools of 128, long turns", WRONG},
+    {{.attention = indexer_without_weights}, "2 heads, top 2 by 3", WRONG},
+    {{.delta = delta_without_its_floor}, "1/1 heads by channel", WRONG},
+    {{.hyper = hyper_one_round_short}, "bf16, 2 rounds", "rows of mixing are wrong"},
+    {{.moe = moe_without_the_choice_bias}, "add, sigmoid", WRONG},
     {{.delta = delta_keeping_every_row}, SMALL_DELTA, "among rows that are not kept"},
     {{.delta = delta_spilling}, SMALL_DELTA, "slot 1 was overwritten"},
     {{.attention = attention_padding_through_a_stale_page_table},
@@ -428,6 +471,7 @@ static void expect_complaint(const Fault *fault)
         .attention = OP_OF(fault, sound, attention),
         .delta = OP_OF(fault, sound, delta),
         .mix = OP_OF(fault, sound, mix),
+        .hyper = OP_OF(fault, sound, hyper),
         .inject = OP_OF(fault, sound, inject),
         .moe = OP_OF(fault, sound, moe),
         .sample = OP_OF(fault, sound, sample),

@@ -85,14 +85,17 @@ static void run_attention(Device *device, const void *op)
 /* Its queries are zeros, so all groups tie, and the first `budget` are chosen. */
 static Indexer tied_indexer(const Device *device, int width, int rows, int budget)
 {
-    size_t page = index_page_bytes(width, device->cache_format);
+    PoolShape shape = {.ratio = INDEX_GROUP, .width = width};
+    size_t page = pool_page_bytes(shape, device->cache_format);
+    float *columns = memory_new((size_t)rows * 2 * width, sizeof(float));
     return (Indexer){
         .heads = budget > 0,
-        .width = width,
         .budget = budget,
-        .projected = {memory_new((size_t)rows * 2 * width, sizeof(float)), 2 * width},
-        .keys = {memory_new(DIVIDE_UP(rows, PAGE_TOKENS), page), page},
-        .ring = {memory_new(1, ring_bytes(INDEX_GROUP - 1, width, FORMAT_F32))},
+        .queries = {columns, 2 * width},
+        .keys = {.shape = shape,
+                 .values = {columns + width, 2 * width},
+                 .rows = {memory_new(DIVIDE_UP(rows, PAGE_TOKENS), page), page},
+                 .ring = {memory_new(1, pool_ring_bytes(shape, FORMAT_F32))}},
     };
 }
 
@@ -111,15 +114,15 @@ static float *attend(DeviceOptions options, AttentionShape shape, int rows, int 
         .qkv = {random_floats((size_t)rows * qkv_width), qkv_width, FORMAT_F32},
         .indexer = tied_indexer(device, ROUND_UP(shape.head_width, 16), rows, budget),
         .query_norm = {vector, 1e-6F},
-        .rope = {vector, shape.head_width, 1.0F},
+        .rope = {vector, shape.head_width, .scale = 1.0F},
         .softmax_scale = 0.3F,
         .cache = {memset(memory_new(1, cache_bytes), 0xFF, cache_bytes), page},
         .output = {random_floats((size_t)rows * width), width, FORMAT_F32},
     };
     run_rows(device, (Program){run_attention, &op}, rows, false);
-    free(op.indexer.projected.data);
-    free(op.indexer.keys.base);
-    free(op.indexer.ring.base);
+    free(op.indexer.queries.data);
+    free(op.indexer.keys.rows.base);
+    free(op.indexer.keys.ring.base);
     free(op.cache.base);
     free(op.qkv.data);
     free(vector);
@@ -131,7 +134,7 @@ static void heads_need_not_be_whole_panels(void **state)
 {
     (void)state;
     const int rows = 2 * PAGE_TOKENS;
-    const AttentionShape shapes[] = {{4, 2, 6}, {3, 1, 44}, {100, 1, 2}};
+    const AttentionShape shapes[] = {{4, 2, 6, 6}, {3, 1, 44, 44}, {100, 1, 2, 2}};
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         for (int mode = 0; mode < 3; mode++) {
             DeviceOptions cpu = {DEVICE_CPU, 3, .float32 = mode == 1, .portable = mode == 2};

@@ -24,7 +24,8 @@ static void pieces_land_in_their_part_with_their_scales(void **state)
     Matrix *matrix = device->methods->matrix_create(device, &shape, &error);
     uint8_t values[UNIT][COLUMNS / 2] = {{0xF1}, {[8] = 0x05}};  /* 0.5, -6; 3 in column 16 */
     uint8_t scales[UNIT][COLUMNS / 16] = {{0x40}, {0x00, 0x02}}; /* 2; 2^-8 */
-    MatrixPiece piece = {1, 1, UNIT, {FORMAT_NVFP4, UNIT, COLUMNS, values, *scales, 10.0F, NULL}};
+    MatrixPiece piece = {
+        1, 1, UNIT, {FORMAT_NVFP4, UNIT, COLUMNS, values, *scales, .global_scale = 10.0F}};
     assert_ok(device->methods->matrix_write(device, matrix, &piece, &error), error);
 
     assert_near(reference_weights(matrix, 1, 2 * UNIT)[0], 10.0, 0);
@@ -127,9 +128,9 @@ static void attention_rotates_halves_and_sees_only_the_past(void **state)
     float output[2][2][4];
     const float frequency = (float)M_PI_2;
     AttentionOp attention = {
-        .shape = {2, 1, 4},
+        .shape = {2, 1, 4, 4},
         .qkv = one_step_rows(**qkv, 16),
-        .rope = {&frequency, 2, 2.0F},
+        .rope = {&frequency, 2, .scale = 2.0F},
         .softmax_scale = logf(3.0F) / 2,
         .cache = {(char *)cache, sizeof cache},
         .output = one_step_rows(**output, 8),
@@ -157,7 +158,7 @@ static void attention_norms_queries_and_keys_and_groups_neighbours(void **state)
     float cache[PAGE_TOKENS][4];
     float output[4];
     AttentionOp attention = {
-        .shape = {4, 2, 1},
+        .shape = {4, 2, 1, 1},
         .qkv = one_step_rows(*qkv, 8),
         .query_norm = {&query_weight, 0.0F},
         .key_norm = {&key_weight, 0.0F},

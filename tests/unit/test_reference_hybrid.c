@@ -79,17 +79,18 @@ static void sparse_attention_reads_the_best_group_and_the_unfinished_one(void **
     float ring[INDEX_GROUP - 1 + STEP_MAX_GENERATED_RUN];
     float output[ROWS];
     AttentionOp attention = {
-        .shape = {1, 1, 1},
+        .shape = {1, 1, 1, 1},
         .qkv = one_step_rows(*rows, WIDTH),
         .gated = true,
         .indexer = {.heads = 1,
-                    .width = 1,
                     .budget = 1,
-                    .projected = {&rows[0][INDEX_QUERY], WIDTH},
+                    .queries = {&rows[0][INDEX_QUERY], WIDTH},
                     .query_norm = {&one, 0.0F},
-                    .key_norm = {&one, 0.0F},
-                    .keys = {(char *)keys, sizeof keys},
-                    .ring = {(char *)ring, sizeof ring}},
+                    .keys = {.shape = {.ratio = INDEX_GROUP, .width = 1},
+                             .values = {&rows[0][INDEX_KEY], WIDTH},
+                             .norm = {&one, 0.0F},
+                             .rows = {(char *)keys, sizeof keys},
+                             .ring = {(char *)ring, sizeof ring}}},
         .cache = {(char *)cache, sizeof cache},
         .output = one_step_rows(output, 1),
     };
@@ -122,7 +123,7 @@ static void delta_decays_corrects_and_forgets_rows_that_are_not_kept(void **stat
     float output[2];
     Columns zero = {&rows[0][ZERO], WIDTH};
     DeltaOp delta = {
-        .shape = {1, 1, 1, 1, 2},
+        .shape = {1, 1, 1, 1, .taps = 2},
         .qkv = {rows, WIDTH},
         .gate = zero,
         .beta = zero,

@@ -1,61 +1,16 @@
-/* Paged causal attention, as two float products around a running softmax. head_page.h has the
- * layout of the cache.
+/* The attention op. head_page.h has the layout of the cache, and attend.c the arithmetic.
  *
- * The step's rows are cut into blocks of one sequence that lie in one page. A task takes a block
- * and the query heads of one KV head, which share every load, and walks the pages from the first to
- * the block's own. A query sees the same pages in the same order however the prompt was cut up, and
- * whether it is a prompt row or a generated one: it gets the same bits.
- *
- * In sparse attention each row reads its own choice of groups, so a block is one row, and its
- * pages are gathered from those groups. */
-#include <math.h>
+ * The step's rows are stored first, and then cut into blocks of one sequence that lie in one page.
+ * A task takes a block and the query heads of one KV head, which share every load. In sparse
+ * attention each row reads its own choice of groups, so a block is one row. */
+#include "kernels/cpu/attention.h"
 
 #include "kernels/cpu/floats.h"
-#include "kernels/cpu/head_page.h"
 #include "kernels/cpu/heads.h"
-#include "kernels/cpu/indexer.h"
 
 enum {
     BLOCK_QUERIES = 96, /* rows times heads, unless one row has more */
 };
-
-typedef struct {
-    int first_row;
-    int row_count;
-} Block;
-
-/* The softmax of one query over the pages so far. */
-typedef struct {
-    float largest;
-    float total;
-} Running;
-
-/* One thread's. Queries are ordered [row][head]. */
-typedef struct {
-    float *queries; /* [query][stride] */
-    float *outputs; /* [query][stride], not yet divided by the total */
-    float *scores;  /* [query][PAGE_TOKENS] */
-    Running *running;
-} Queries;
-
-typedef struct {
-    CpuDevice *cpu;
-    const AttentionOp *op;
-    Format format;       /* of the cache */
-    CacheScales reading; /* multiply what multiply_float() reads of it */
-    int group;           /* query heads for each KV head */
-    int stride;          /* head_width, in whole panels */
-    int most_queries;
-    Block *blocks;
-    int block_count;
-    int heads_per_task;  /* divides the group */
-    float *turns;        /* [row][rope.width]: the cosines, then the sines */
-    Queries all_queries; /* of all threads, one after another */
-    bool sparse;
-    Indexing indexing;
-    char *gathered;       /* one KV head's page for each thread */
-    const Teamwork *team; /* NULL unless the cache is spread */
-} Attention;
 
 static HeadCache head_cache(const Attention *attention, int row, int kv_head)
 {
@@ -63,21 +18,16 @@ static HeadCache head_cache(const Attention *attention, int row, int kv_head)
     return (HeadCache){attention->cpu, attention->op, attention->format, pages, kv_head};
 }
 
-/* Each query head may be followed by a head of gates. */
-static int heads_before_query(const AttentionOp *op, int head)
+/* Each may be followed by a head of gates. The keys start where a head past the last would. */
+static const float *query_head(const AttentionOp *op, int row, int head)
 {
-    return op->gated ? 2 * head : head;
+    return row_at(op->qkv, row) + head * op->shape.head_width * (op->gated ? 2 : 1);
 }
 
-/* `head` counts through the queries and their gates, the keys and the values. */
-static const float *qkv_head(const AttentionOp *op, int row, int head)
+static Turns row_turns(const Attention *attention, int row)
 {
-    return (const float *)op->qkv.data + (size_t)row * op->qkv.width + head * op->shape.head_width;
-}
-
-static int row_position(const Attention *attention, int row)
-{
-    return step_rows(attention->cpu->host.step)[row].position;
+    const Rope *rope = &attention->op->rope;
+    return (Turns){rope, attention->turns + (size_t)row * rope->width};
 }
 
 static void compute_turns(void *context, int index, int thread)
@@ -92,39 +42,62 @@ static void compute_turns(void *context, int index, int thread)
     }
 }
 
-static void norm_and_rotate(const Attention *attention, float *to, int row, int head, Norm norm)
+static void norm_and_rotate(const Attention *attention, float *to, const float *head, int row,
+                            Norm norm)
 {
-    const AttentionOp *op = attention->op;
-    Turns turns = {attention->turns + (size_t)row * op->rope.width, op->rope.width};
-    memcpy(to, qkv_head(op, row, head), op->shape.head_width * sizeof *to);
-    head_norm_and_rotate(attention->cpu, to, op->shape.head_width, norm, turns);
+    int width = attention->op->shape.head_width;
+    memcpy(to, head, width * sizeof *to);
+    head_norm_and_rotate(attention->cpu, to, width, norm, row_turns(attention, row));
 }
 
-static void divide_head(float *quotients, const float *head, int width, float scale)
+/* A scale of 0 is that of a cache which is not in FP8. */
+static void divide_head(float *head, int width, float scale)
 {
-    for (int i = 0; i < width; i++) {
-        quotients[i] = head[i] / scale;
+    for (int i = 0; scale > 0 && i < width; i++) {
+        head[i] /= scale;
     }
 }
 
 static void append_row(const Attention *attention, int row, int kv_head)
 {
     const AttentionOp *op = attention->op;
-    if (!spread_holds(&op->spread, row_position(attention, row))) {
+    AttentionShape shape = op->shape;
+    if (op->window == 0 && !spread_holds(&op->spread, row_position(attention, row))) {
         return;
     }
-    int key_head = heads_before_query(op, op->shape.heads) + kv_head;
+    const float *keys = attention_is_latent(shape) ? columns_at(op->latents, row)
+                                                   : query_head(op, row, shape.heads);
+    const float *values = keys + shape.kv_heads * shape.head_width + kv_head * shape.value_width;
     float key[MOST_HEAD_WIDTH];
-    norm_and_rotate(attention, key, row, key_head, op->key_norm);
-    const float *value = qkv_head(op, row, key_head + op->shape.kv_heads);
-    float scaled_value[MOST_HEAD_WIDTH];
-    if (attention->format == FORMAT_E4M3) {
-        divide_head(key, key, op->shape.head_width, op->cache_scales.key);
-        divide_head(scaled_value, value, op->shape.head_width, op->cache_scales.value);
-        value = scaled_value;
+    float value[MOST_HEAD_WIDTH];
+    norm_and_rotate(attention, key, keys + kv_head * shape.head_width, row, op->key_norm);
+    for (int i = 0; i < shape.value_width; i++) {
+        value[i] = values[i] * factor_or_one(op->value_scale);
     }
+    divide_head(key, shape.head_width, op->cache_scales.key);
+    divide_head(value, shape.value_width, op->cache_scales.value);
+
     HeadCache cache = head_cache(attention, row, kv_head);
-    head_cache_append(&cache, row_position(attention, row), key, value);
+    if (op->window > 0) {
+        char *stored = (char *)columns_at(attention->window.rows, row);
+        head_row_store(&cache, stored + kv_head * head_row_bytes(&cache), key, value);
+    } else {
+        head_cache_append(&cache, row_position(attention, row), key, value);
+    }
+}
+
+static void pool_row(void *context, int row, int thread)
+{
+    (void)thread;
+    const Attention *attention = context;
+    const AttentionOp *op = attention->op;
+    float pooled[MOST_HEAD_WIDTH];
+    if (pooling_make(&attention->pooling, row, pooled)) {
+        HeadCache cache = head_cache(attention, row, 0);
+        int group = row_position(attention, row) / op->pooled.shape.ratio;
+        divide_head(pooled, op->shape.head_width, op->cache_scales.key);
+        head_row_store(&cache, pooled_row(attention, cache.pages, group), pooled, pooled);
+    }
 }
 
 /* Blocks may share a panel of keys, so a task takes a whole sequence. */
@@ -139,151 +112,23 @@ static void append_sequence(void *context, int index, int thread)
     }
 }
 
-static Queries queries_from(const Attention *attention, Queries queries, size_t first)
-{
-    return (Queries){
-        .queries = queries.queries + first * attention->stride,
-        .outputs = queries.outputs + first * attention->stride,
-        .scores = queries.scores + first * PAGE_TOKENS,
-        .running = queries.running + first,
-    };
-}
-
-/* Turns one query's scores into weights. If they raise its largest score, what it has summed so far
- * shrinks to match. */
-static void weigh(const Attention *attention, Queries query, int tokens)
-{
-    const Routines *routines = attention->cpu->routines;
-    Running *running = query.running;
-    float largest = routines->maximum(query.scores, tokens);
-    if (largest > running->largest) {
-        float shrink = expf(running->largest - largest);
-        scale_floats(query.outputs, attention->stride, shrink);
-        running->total *= shrink;
-        running->largest = largest;
-    }
-    running->total += routines->exponentiate(query.scores, query.scores, tokens, running->largest);
-}
-
-/* `count` queries attend to the first `tokens` of a page. */
-static void attend_page(const Attention *attention, Queries queries, int count, HeadPage page,
-                        int tokens)
-{
-    const Routines *routines = attention->cpu->routines;
-    int width = attention->op->shape.head_width;
-    memset(queries.scores, 0, (size_t)count * PAGE_TOKENS * sizeof(float));
-    routines->multiply_float(&(FloatPanels){
-        .format = attention->format,
-        .values = page.keys,
-        .panel_count = DIVIDE_UP(tokens, PANEL_ROWS),
-        .panel_stride = width * PANEL_ROWS,
-        .column_stride = PANEL_ROWS,
-        .lookahead = page.values - page.keys,
-        .columns = width,
-        .inputs = queries.queries,
-        .input_stride = attention->stride,
-        .input_count = count,
-        .sums = queries.scores,
-        .sum_stride = PAGE_TOKENS,
-    });
-    for (int query = 0; query < count; query++) {
-        weigh(attention, queries_from(attention, queries, query), tokens);
-    }
-    FloatPanels values = {
-        .format = attention->format,
-        .values = page.values,
-        .panel_count = width / PANEL_ROWS,
-        .panel_stride = PAGE_TOKENS * PANEL_ROWS,
-        .column_stride = PANEL_ROWS,
-        .lookahead = page.next_keys - page.values,
-        .columns = tokens,
-        .inputs = queries.scores,
-        .input_stride = PAGE_TOKENS,
-        .input_count = count,
-        .sums = queries.outputs,
-        .sum_stride = attention->stride,
-    };
-    routines->multiply_float(&values);
-    int narrow = width % PANEL_ROWS;
-    if (narrow > 0) {
-        values.values = page.narrow_values;
-        values.panel_count = 1;
-        values.column_stride = narrow;
-        values.sums += width - narrow;
-        routines->multiply_float(&values);
-    }
-}
-
-static void attend_all(const Attention *attention, Queries queries, Block block, int kv_head)
-{
-    int heads = attention->heads_per_task;
-    HeadCache cache = head_cache(attention, block.first_row, kv_head);
-    int position = row_position(attention, block.first_row);
-    for (int page = 0; page < position / PAGE_TOKENS; page++) {
-        HeadPage full_page = head_cache_page(&cache, page);
-        full_page.next_keys = head_cache_page(&cache, page + 1).keys;
-        attend_page(attention, queries, block.row_count * heads, full_page, PAGE_TOKENS);
-    }
-    HeadPage own_page = head_cache_page(&cache, position / PAGE_TOKENS);
-    for (int row = 0; row < block.row_count; row++) {
-        attend_page(attention, queries_from(attention, queries, (size_t)row * heads), heads,
-                    own_page, position % PAGE_TOKENS + row + 1);
-    }
-}
-
-static char *gathering_room(const Attention *attention, int thread)
-{
-    return attention->gathered + thread * head_page_bytes(attention->format, attention->op->shape);
-}
-
-/* What a rank holds of a spread cache is gathered into pages from the sequence's start. */
-static void attend_held(const Attention *attention, Queries queries, Block block, int kv_head,
-                        int thread)
-{
-    const Spread *spread = &attention->op->spread;
-    int heads = attention->heads_per_task;
-    HeadCache cache = head_cache(attention, block.first_row, kv_head);
-    int position = row_position(attention, block.first_row);
-    int held = spread_count_held(spread, position + block.row_count);
-    for (int first = 0; first < held; first += PAGE_TOKENS) {
-        int32_t groups[GROUPS_IN_PAGE];
-        int count = DIVIDE_UP(MIN(PAGE_TOKENS, held - first), INDEX_GROUP);
-        for (int i = 0; i < count; i++) {
-            groups[i] = spread_group_at(spread, first / INDEX_GROUP + i);
-        }
-        HeadPage page = head_cache_gather(&cache, groups, count, gathering_room(attention, thread));
-        if (first + PAGE_TOKENS <= spread_count_held(spread, position + 1)) {
-            attend_page(attention, queries, block.row_count * heads, page, PAGE_TOKENS);
-            continue;
-        }
-        for (int row = 0; row < block.row_count; row++) {
-            int tokens = MIN(PAGE_TOKENS, spread_count_held(spread, position + row + 1) - first);
-            if (tokens > 0) {
-                attend_page(attention, queries_from(attention, queries, (size_t)row * heads), heads,
-                            page, tokens);
-            }
-        }
-    }
-}
-
-static void attend_chosen(const Attention *attention, Queries queries, int row, int kv_head,
-                          int thread)
-{
-    HeadCache cache = head_cache(attention, row, kv_head);
-    char *room = gathering_room(attention, thread);
-    Chosen chosen = indexer_chosen(&attention->indexing, row);
-    for (int first = 0; first < chosen.tokens; first += PAGE_TOKENS) {
-        int tokens = MIN(PAGE_TOKENS, chosen.tokens - first);
-        HeadPage page = head_cache_gather(&cache, chosen.groups + first / INDEX_GROUP,
-                                          DIVIDE_UP(tokens, INDEX_GROUP), room);
-        attend_page(attention, queries, attention->heads_per_task, page, tokens);
-    }
-}
-
-static void write_head(const Attention *attention, Queries query, int row, int head)
+static void start_query(const Attention *attention, Queries query, int row, int head)
 {
     const AttentionOp *op = attention->op;
-    int width = op->shape.head_width;
+    memset(query.queries, 0, attention->stride * sizeof(float));
+    memset(query.outputs, 0, attention->stride * sizeof(float));
+    *query.running = op->sinks ? (Running){op->sinks[head], 1.0F} : (Running){-INFINITY, 0.0F};
+    norm_and_rotate(attention, query.queries, query_head(op, row, head), row, op->query_norm);
+    scale_floats(query.queries, attention->stride, op->softmax_scale * attention->reading.key);
+}
+
+static void finish_query(const Attention *attention, Queries query, int row, int head)
+{
+    const AttentionOp *op = attention->op;
+    int width = attention_output_width(op->shape);
+    if (attention_is_latent(op->shape)) {
+        head_rotate_back(query.outputs, width, row_turns(attention, row));
+    }
     if (attention->team) {
         Partial *partial = teamwork_partial(attention->team, row, head);
         *partial = (Partial){.largest = query.running->largest, .total = query.running->total};
@@ -293,7 +138,7 @@ static void write_head(const Attention *attention, Queries query, int row, int h
     }
     scale_floats(query.outputs, attention->stride, attention->reading.value / query.running->total);
     if (op->gated) {
-        const float *gates = qkv_head(op, row, heads_before_query(op, head) + 1);
+        const float *gates = query_head(op, row, head) + op->shape.head_width;
         attention->cpu->routines->sigmoid_gate(query.outputs, gates, width);
     }
     memcpy(row_at(op->output, row) + head * width, query.outputs, width * sizeof(float));
@@ -302,37 +147,27 @@ static void write_head(const Attention *attention, Queries query, int row, int h
 static void attend_block(void *context, int index, int thread)
 {
     const Attention *attention = context;
-    const AttentionOp *op = attention->op;
     int heads = attention->heads_per_task;
     /* A sequence's later blocks take longer, so they go first. */
     Block block = attention->blocks[attention->block_count - 1 - index % attention->block_count];
     int first_head = index / attention->block_count * heads;
-    int kv_head = first_head / attention->group;
-    int count = block.row_count * heads;
-    Queries queries =
-        queries_from(attention, attention->all_queries, (size_t)thread * attention->most_queries);
-
-    for (int i = 0; i < count; i++) {
-        Queries query = queries_from(attention, queries, i);
-        memset(query.queries, 0, attention->stride * sizeof(float));
-        memset(query.outputs, 0, attention->stride * sizeof(float));
-        *query.running = (Running){.largest = -INFINITY};
-        norm_and_rotate(attention, query.queries, block.first_row + i / heads,
-                        heads_before_query(op, first_head + i % heads), op->query_norm);
-        scale_floats(query.queries, attention->stride, op->softmax_scale * attention->reading.key);
+    Task task = {
+        .attention = attention,
+        .block = block,
+        .queries = queries_from(attention, attention->all_queries,
+                                (size_t)thread * attention->most_queries),
+        .cache = head_cache(attention, block.first_row, first_head / attention->group),
+        .room =
+            attention->gathered + thread * head_page_bytes(attention->format, attention->op->shape),
+    };
+    for (int i = 0; i < block.row_count * heads; i++) {
+        start_query(attention, queries_from(attention, task.queries, i),
+                    block.first_row + i / heads, first_head + i % heads);
     }
-
-    if (attention->sparse) {
-        attend_chosen(attention, queries, block.first_row, kv_head, thread);
-    } else if (attention->team) {
-        attend_held(attention, queries, block, kv_head, thread);
-    } else {
-        attend_all(attention, queries, block, kv_head);
-    }
-
-    for (int i = 0; i < count; i++) {
-        write_head(attention, queries_from(attention, queries, i), block.first_row + i / heads,
-                   first_head + i % heads);
+    attend(&task);
+    for (int i = 0; i < block.row_count * heads; i++) {
+        finish_query(attention, queries_from(attention, task.queries, i),
+                     block.first_row + i / heads, first_head + i % heads);
     }
 }
 
@@ -364,12 +199,22 @@ static int choose_heads_per_task(const Attention *attention)
     return heads;
 }
 
+static History plan_window(CpuDevice *cpu, const AttentionOp *op, Format format)
+{
+    size_t bytes = format_value_bytes(format, attention_cached_width(op->shape));
+    assert(bytes % sizeof(float) == 0);
+    Rows stored = take_rows(&cpu->host, cpu->host.counts.rows, (int)(bytes / sizeof(float)));
+    return (History){
+        cpu, {stored.data, stored.width}, op->window_ring, stored.width, op->window - 1};
+}
+
 static Attention plan(CpuDevice *cpu, const AttentionOp *op, const Teamwork *team)
 {
     HostDevice *host = &cpu->host;
-    if (op->shape.head_width > MOST_HEAD_WIDTH) {
-        host_refuse(host, "head_dim is %d, and the CPU kernels take at most %d",
-                    op->shape.head_width, MOST_HEAD_WIDTH);
+    int widest = MAX(op->shape.head_width, op->shape.value_width);
+    if (widest > MOST_HEAD_WIDTH) {
+        host_refuse(host, "head_dim is %d, and the CPU kernels take at most %d", widest,
+                    MOST_HEAD_WIDTH);
     }
     Attention attention = {
         .cpu = cpu,
@@ -377,13 +222,15 @@ static Attention plan(CpuDevice *cpu, const AttentionOp *op, const Teamwork *tea
         .format = attention_cache_format(&host->device, op->cache_scales),
         .reading = {1.0F, 1.0F},
         .group = op->shape.heads / op->shape.kv_heads,
-        .stride = ROUND_UP(op->shape.head_width, PANEL_ROWS),
+        .stride = ROUND_UP(widest, PANEL_ROWS),
         .sparse = op->indexer.heads > 0,
         .team = team,
     };
     if (attention.format == FORMAT_E4M3) {
         attention.reading.key = op->cache_scales.key * E4M3_SHORTFALL;
-        attention.reading.value = op->cache_scales.value * E4M3_SHORTFALL;
+        attention.reading.value = attention_is_latent(op->shape)
+                                      ? attention.reading.key
+                                      : op->cache_scales.value * E4M3_SHORTFALL;
     }
     attention.most_queries = MAX(BLOCK_QUERIES, attention.group);
     attention.blocks = host_take(host, host->counts.rows, sizeof(Block));
@@ -396,10 +243,14 @@ static Attention plan(CpuDevice *cpu, const AttentionOp *op, const Teamwork *tea
     if (attention.sparse) {
         attention.indexing = indexer_plan(cpu, op, team);
     }
-    if (attention.sparse || team) {
-        attention.gathered =
-            host_take(host, cpu->threads, head_page_bytes(attention.format, op->shape));
+    if (op->window > 0) {
+        attention.window = plan_window(cpu, op, attention.format);
     }
+    if (op->pooled.shape.ratio > 0) {
+        attention.pooling = pooling_plan(cpu, op, &op->pooled);
+    }
+    attention.gathered =
+        host_take(host, cpu->threads, head_page_bytes(attention.format, op->shape));
     return attention;
 }
 
@@ -424,8 +275,15 @@ void cpu_attention(Device *device, const AttentionOp *op)
     thread_pool_run(cpu->pool, attention.block_count, compute_turns, &attention);
     thread_pool_run(cpu->pool, host->counts.sequences * op->shape.kv_heads, append_sequence,
                     &attention);
+    if (op->pooled.shape.ratio > 0) {
+        thread_pool_run(cpu->pool, host->counts.rows, pool_row, &attention);
+        pooling_save(&attention.pooling);
+    }
     thread_pool_run(cpu->pool, attention.block_count * op->shape.heads / attention.heads_per_task,
                     attend_block, &attention);
+    if (op->window > 0) {
+        history_save(&attention.window);
+    }
     if (team) {
         teamwork_merge(team);
     }

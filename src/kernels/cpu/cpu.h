@@ -37,6 +37,7 @@ void cpu_linear(Device *device, const LinearOp *op);
 void cpu_attention(Device *device, const AttentionOp *op);
 void cpu_delta(Device *device, const DeltaOp *op);
 void cpu_mix(Device *device, const MixOp *op);
+void cpu_hyper(Device *device, const HyperOp *op);
 void cpu_inject(Device *device, const InjectOp *op);
 void cpu_moe(Device *device, const MoeOp *op);
 void cpu_sample(Device *device, const SampleOp *op);

@@ -10,7 +10,9 @@
  *     correction = beta * (value - decay * S^T key)
  *     output = decay * S^T query + (key . query) * correction
  *
- * So a run's last row is always left pending (state.h), a prompt's too. Generated rows are all left
+ * Decays by channel cannot wait until after the sweep, so they scale its key and query instead.
+ *
+ * A run's last row is always left pending (state.h), a prompt's too. Generated rows are all left
  * pending: after the first, they sweep a copy of the panel. Every row makes the same sweep whatever
  * its type and wherever its run began, and gets the same bits. */
 #include "kernels/cpu/floats.h"
@@ -21,8 +23,7 @@ enum {
 };
 
 #define UNIT_LENGTH_EPSILON 1e-6F
-#define SOFTPLUS_LINEAR_FROM 20.0F /* from here on, log(1 + exp(x)) rounds to x */
-#define LOWEST_LOG_DECAY (-60.0F)  /* a smaller decay counts as 0, since subnormals are slow */
+#define LOWEST_LOG_DECAY (-60.0F) /* a smaller decay counts as 0, since subnormals are slow */
 
 typedef struct {
     CpuDevice *cpu;
@@ -30,22 +31,17 @@ typedef struct {
     History history;
     Rows convolved; /* queries, keys and values, as the rule takes them */
     Rows copies;    /* a panel for each thread */
+    Rows faded;     /* for each thread and row of a block: decays, a query and a key */
 } Delta;
-
-/* One value head's state. */
-typedef struct {
-    DeltaHeader *header;
-    float *matrix;
-    float *keys;        /* [pending row][key_width] */
-    float *corrections; /* [pending row][value_width] */
-} HeadState;
 
 /* What one head takes from one row. */
 typedef struct {
-    const float *query;
     const float *key;
     const float *value;
     float *output;
+    const float *decays;
+    const float *swept_query; /* these two, times `decay`, give what the decayed matrix would */
+    const float *swept_key;
     float decay;
     float beta;
     float overlap; /* key . query */
@@ -53,7 +49,7 @@ typedef struct {
 
 /* A few rows of one head. A run of generated rows is one block. */
 typedef struct {
-    HeadState state;
+    DeltaHeadState state;
     HeadRow rows[BLOCK_ROWS];
     int row_count;
     int kept; /* of the rows that are pending when the block starts */
@@ -77,39 +73,48 @@ static void convolve_row(void *context, int row, int thread)
     }
 }
 
-static HeadState head_state(const DeltaOp *op, int32_t slot, int head)
+static float decay_of(const DeltaOp *op, int row, int head, int column)
 {
-    char *bytes = slot_state_at(op->state, slot) + head * delta_head_bytes(op->shape);
-    HeadState state = {.header = (DeltaHeader *)bytes};
-    state.matrix = (float *)(state.header + 1);
-    state.keys = state.matrix + op->shape.key_width * op->shape.value_width;
-    state.corrections = state.keys + STEP_MAX_GENERATED_RUN * op->shape.key_width;
-    return state;
+    float time = columns_at(op->decay, row)[column] + op->decay_bias[column];
+    float rate = op->decay_rate[head];
+    float log_decay =
+        op->decay_floor < 0 ? op->decay_floor * sigmoid(-rate * time) : rate * softplus(time);
+    return log_decay < LOWEST_LOG_DECAY ? 0.0F : expf(log_decay);
 }
 
-static float softplus(float value)
-{
-    return value > SOFTPLUS_LINEAR_FROM ? value : log1pf(expf(value));
-}
-
-static HeadRow head_row(const Delta *delta, int row, int head)
+/* `room` is one of the `faded` rows. */
+static HeadRow head_row(const Delta *delta, int row, int head, float *room)
 {
     const DeltaOp *op = delta->op;
     DeltaShape shape = op->shape;
     const float *convolved = row_at(delta->convolved, row);
     int key_channels = shape.key_heads * shape.key_width;
     const float *query = convolved + head / (shape.value_heads / shape.key_heads) * shape.key_width;
-    float time_step = softplus(columns_at(op->decay, row)[head] + op->decay_bias[head]);
-    float log_decay = op->decay_rate[head] * time_step;
-    return (HeadRow){
-        .query = query,
-        .key = query + key_channels,
+    const float *key = query + key_channels;
+    int decays = delta_decay_count(shape);
+    for (int i = 0; i < decays; i++) {
+        room[i] = decay_of(op, row, head, head * decays + i);
+    }
+    HeadRow taken = {
+        .key = key,
         .value = convolved + 2 * key_channels + head * shape.value_width,
         .output = row_at(op->output, row) + head * shape.value_width,
-        .decay = log_decay < LOWEST_LOG_DECAY ? 0.0F : expf(log_decay),
+        .decays = room,
+        .swept_query = query,
+        .swept_key = key,
+        .decay = room[0],
         .beta = sigmoid(columns_at(op->beta, row)[head]),
-        .overlap = dot_floats(query, query + key_channels, shape.key_width),
+        .overlap = dot_floats(query, key, shape.key_width),
     };
+    if (shape.decays_by_channel) {
+        float *faded = memset(room + decays, 0, 2 * decays * sizeof *faded);
+        add_products(faded, room, query, decays);
+        add_products(faded + decays, room, key, decays);
+        taken.swept_query = faded;
+        taken.swept_key = faded + decays;
+        taken.decay = 1.0F;
+    }
+    return taken;
 }
 
 /* Where a row of the block waits. Of a prompt's rows only the last does. */
@@ -122,29 +127,31 @@ static int pending_place(const Block *block, int row)
 static void advance_panel(const Delta *delta, const Block *block, int column)
 {
     static const float no_correction[PANEL_ROWS] = {0};
+    static const float no_decay = 1.0F;
     const Routines *routines = delta->cpu->routines;
     DeltaShape shape = delta->op->shape;
-    HeadState state = block->state;
+    DeltaHeadState state = block->state;
     float *panel = state.matrix + column * shape.key_width;
     DeltaSweep sweep = {
         .from = panel,
         .to = panel,
         .key_width = shape.key_width,
-        .update = {1.0F, block->rows[0].key, no_correction},
-        .key = block->rows[0].key,
-        .query = block->rows[0].query,
+        .update = {&no_decay, 0, block->rows[0].key, no_correction},
+        .key = block->rows[0].swept_key,
+        .query = block->rows[0].swept_query,
     };
     for (int i = 0; i < block->kept; i++) {
         if (i > 0) {
             routines->sweep_delta(&sweep);
         }
-        sweep.update = (DeltaUpdate){state.header->decays[i], state.keys + i * shape.key_width,
+        sweep.update = (DeltaUpdate){state.decays + i * delta_decay_count(shape),
+                                     shape.decays_by_channel, state.keys + i * shape.key_width,
                                      state.corrections + i * shape.value_width + column};
     }
     for (int i = 0; i < block->row_count; i++) {
         HeadRow row = block->rows[i];
-        sweep.key = row.key;
-        sweep.query = row.query;
+        sweep.key = row.swept_key;
+        sweep.query = row.swept_query;
         routines->sweep_delta(&sweep);
 
         float correction[PANEL_ROWS];
@@ -156,7 +163,7 @@ static void advance_panel(const Delta *delta, const Block *block, int column)
         float *pending = state.corrections + pending_place(block, i) * shape.value_width + column;
         memcpy(pending, correction, sizeof correction);
         memcpy(row.output + column, output, sizeof output);
-        sweep.update = (DeltaUpdate){row.decay, row.key, pending};
+        sweep.update = (DeltaUpdate){row.decays, shape.decays_by_channel, row.key, pending};
         sweep.from = sweep.to;
         sweep.to = block->generated ? block->copy : panel;
     }
@@ -165,7 +172,7 @@ static void advance_panel(const Delta *delta, const Block *block, int column)
 static void advance_block(const Delta *delta, Block *block, int position)
 {
     DeltaShape shape = delta->op->shape;
-    HeadState state = block->state;
+    DeltaHeadState state = block->state;
     if (position == 0) {
         state.header->position = 0;
         memset(state.matrix, 0, sizeof(float) * shape.key_width * shape.value_width);
@@ -180,7 +187,8 @@ static void advance_block(const Delta *delta, Block *block, int position)
     state.header->position = position + first_pending;
     for (int i = first_pending; i < block->row_count; i++) {
         int place = pending_place(block, i);
-        state.header->decays[place] = block->rows[i].decay;
+        int decays = delta_decay_count(shape);
+        memcpy(state.decays + place * decays, block->rows[i].decays, decays * sizeof(float));
         memcpy(state.keys + place * shape.key_width, block->rows[i].key,
                shape.key_width * sizeof(float));
     }
@@ -209,7 +217,8 @@ static void run_head(void *context, int index, int thread)
     /* Prompts come last in a step and take longest, so they go first. */
     const StepSequence *run = &step_sequences(step)[step->counts.sequences - 1 - index / heads];
     Block block = {
-        .state = head_state(delta->op, run->slot, head),
+        .state =
+            delta_head_state(delta->op->shape, slot_state_at(delta->op->state, run->slot), head),
         .generated = run->first_row < step->counts.generated_rows,
         .copy = row_at(delta->copies, thread),
     };
@@ -218,7 +227,8 @@ static void run_head(void *context, int index, int thread)
     for (int first = run->first_row; first < end; first += BLOCK_ROWS) {
         block.row_count = MIN(BLOCK_ROWS, end - first);
         for (int i = 0; i < block.row_count; i++) {
-            block.rows[i] = head_row(delta, first + i, head);
+            block.rows[i] =
+                head_row(delta, first + i, head, row_at(delta->faded, thread * BLOCK_ROWS + i));
         }
         advance_block(delta, &block, step_rows(step)[first].position);
         for (int i = 0; i < block.row_count; i++) {
@@ -246,6 +256,7 @@ void cpu_delta(Device *device, const DeltaOp *op)
         .convolved = take_rows(host, host->counts.rows, delta_channels(shape) + shape.key_width),
     };
     delta.copies = take_rows(host, cpu->threads, shape.key_width * PANEL_ROWS);
+    delta.faded = take_rows(host, cpu->threads * BLOCK_ROWS, 3 * shape.key_width);
     if (!host_begin(host)) {
         return;
     }

@@ -113,6 +113,7 @@ static const Ops cpu_ops = {
     .attention = cpu_attention,
     .delta = cpu_delta,
     .mix = cpu_mix,
+    .hyper = cpu_hyper,
     .inject = cpu_inject,
     .moe = cpu_moe,
     .sample = cpu_sample,

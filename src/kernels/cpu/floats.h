@@ -22,6 +22,12 @@ static inline float sigmoid(float value)
     return 1.0F / (1.0F + expf(-value));
 }
 
+static inline float softplus(float value)
+{
+    const float linear_from = 20.0F; /* from here on, log(1 + exp(x)) rounds to x */
+    return value > linear_from ? value : log1pf(expf(value));
+}
+
 static inline void scale_floats(float *values, int count, float factor)
 {
     for (int first = 0; first < count; first += PANEL_ROWS) {

@@ -1,8 +1,8 @@
 /* One KV head's share of a page of the attention cache. It holds these panels (routines.h):
  *
- *     narrow values   [64 tokens][head_width % 16]              the last channels; usually none
+ *     narrow values   [64 tokens][value_width % 16]             the last channels; usually none
  *     keys            [64 tokens / 16][head_width][16 tokens]
- *     values          [head_width / 16][64 tokens][16 channels]
+ *     values          [value_width / 16][64 tokens][16 channels]
  *
  * So scores = keys * queries and output += values * weights are both multiply_float(), and read
  * straight through memory. Reading the narrow panel runs a little past its end, so it comes first.
@@ -10,10 +10,13 @@
  * Sparse attention reads a group of 4 tokens at a time, so its cache keeps each group in one piece:
  *
  *     keys            [head_width][4 tokens]
- *     values          [4 tokens][head_width]
+ *     values          [4 tokens][value_width]
  *
  * It gathers the groups that a row has chosen into panels, and multiplies those. A cache that is
- * spread over ranks is kept and read in the same way, as a rank has only some groups of a page. */
+ * spread over ranks is kept and read in the same way, as a rank has only some groups of a page.
+ *
+ * Latents, pooled rows and windows are plain rows, a key and then its value, and are gathered too.
+ */
 #pragma once
 
 #include "kernels/cpu/cpu.h"
@@ -34,7 +37,18 @@ typedef struct {
     int kv_head;
 } HeadCache;
 
+/* Of a page in panels. */
 size_t head_page_bytes(Format format, AttentionShape shape);
+
+size_t head_row_bytes(const HeadCache *cache);
+
+static inline bool head_cache_is_in_groups(const AttentionOp *op)
+{
+    return op->indexer.heads > 0 || is_spread(&op->spread) || attention_is_latent(op->shape);
+}
+
+/* A latent has no `value`. */
+void head_row_store(const HeadCache *cache, char *row, const float *key, const float *value);
 
 void head_cache_append(const HeadCache *cache, int position, const float *key, const float *value);
 
@@ -43,3 +57,7 @@ HeadPage head_cache_page(const HeadCache *cache, int index);
 
 /* Makes a page in `room`, of head_page_bytes(), from up to 16 groups of a cache in groups. */
 HeadPage head_cache_gather(const HeadCache *cache, const int32_t *groups, int count, char *room);
+
+/* Likewise from plain rows: rows[i] becomes token i, for each of these tokens. */
+HeadPage head_page_of_rows(const HeadCache *cache, const char *const *rows, Extent tokens,
+                           char *room);

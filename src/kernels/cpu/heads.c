@@ -10,24 +10,35 @@ Turns rope_turns(const Rope *rope, int position, float *values)
         values[i] = cosf(angle) * rope->scale;
         values[half + i] = sinf(angle) * rope->scale;
     }
-    return (Turns){values, rope->width};
+    return (Turns){rope, values};
+}
+
+static void rotate(float *head, int width, Turns turns, float direction)
+{
+    assert(turns.rope->width <= width);
+    int half = turns.rope->width / 2;
+    for (int i = 0; i < half; i++) {
+        RopePair pair = rope_pair(turns.rope, width, i);
+        float cosine = turns.values[i];
+        float sine = direction * turns.values[half + i];
+        float first = head[pair.first];
+        float second = head[pair.second];
+        head[pair.first] = first * cosine - second * sine;
+        head[pair.second] = second * cosine + first * sine;
+    }
 }
 
 void head_norm_and_rotate(const CpuDevice *cpu, float *head, int width, Norm norm, Turns turns)
 {
-    assert(turns.width <= width);
     if (norm.weight) {
         cpu->routines->normalize(head, head, width, norm);
     }
-    int half = turns.width / 2;
-    const float *cosines = turns.values;
-    const float *sines = cosines + half;
-    for (int i = 0; i < half; i++) {
-        float first = head[i];
-        float second = head[half + i];
-        head[i] = first * cosines[i] - second * sines[i];
-        head[half + i] = second * cosines[i] + first * sines[i];
-    }
+    rotate(head, width, turns, 1.0F);
+}
+
+void head_rotate_back(float *head, int width, Turns turns)
+{
+    rotate(head, width, turns, -1.0F);
 }
 
 void cache_store(const CpuDevice *cpu, CacheLane lane, const float *values, int count)

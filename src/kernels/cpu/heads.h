@@ -9,14 +9,17 @@ enum {
 
 /* RoPE at one position. */
 typedef struct {
+    const Rope *rope;
     const float *values; /* the cosines, then the sines */
-    int width;
 } Turns;
 
 /* `values` has room for rope->width floats. */
 Turns rope_turns(const Rope *rope, int position, float *values);
 
 void head_norm_and_rotate(const CpuDevice *cpu, float *head, int width, Norm norm, Turns turns);
+
+/* By the opposite angles. */
+void head_rotate_back(float *head, int width, Turns turns);
 
 /* Elements of a cache, `stride` apart from element `first` on. */
 typedef struct {

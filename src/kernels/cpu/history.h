@@ -1,5 +1,6 @@
 /* A sequence's latest rows, for the ops that look a few positions back. Those of the run in hand
- * are read from the step's own rows, and earlier ones from the ring in the sequence's slot. */
+ * are read from the step's own rows, and earlier ones from the ring in the sequence's slot. Rows
+ * are only moved, so those that are not convolved may hold any bytes. */
 #pragma once
 
 #include "kernels/cpu/cpu.h"

@@ -23,17 +23,11 @@ Indexing indexer_plan(CpuDevice *cpu, const AttentionOp *op, const Teamwork *tea
     HostDevice *host = &cpu->host;
     const Indexer *indexer = &op->indexer;
     assert(indexer->heads <= INDEX_MAX_HEADS && host->limits.positions > 0);
-    if (indexer->width > MOST_HEAD_WIDTH) {
-        host_refuse(host, "indexer_head_dim is %d, and the CPU kernels take at most %d",
-                    indexer->width, MOST_HEAD_WIDTH);
-    }
-    Columns raw_keys = indexer->projected;
-    raw_keys.data = (float *)raw_keys.data + indexer->heads * indexer->width;
     Indexing indexing = {
         .cpu = cpu,
         .op = op,
         .team = team,
-        .raw_keys = {cpu, raw_keys, indexer->ring, indexer->width, INDEX_GROUP - 1},
+        .pooling = pooling_plan(cpu, op, &indexer->keys),
         .chosen = host_take(host, host->counts.rows, (indexer->budget + 1) * sizeof(int32_t)),
     };
     indexing.counts = host_take(host, host->counts.rows, sizeof *indexing.counts);
@@ -47,43 +41,33 @@ static void pool_finished_group(void *context, int row, int thread)
     (void)thread;
     const Indexing *indexing = context;
     const CpuDevice *cpu = indexing->cpu;
-    const Indexer *indexer = &indexing->op->indexer;
-    int first = step_rows(cpu->host.step)[row].position - (INDEX_GROUP - 1);
-    const Spread *spread = &indexing->op->spread;
-    if (first % INDEX_GROUP != 0 || !spread_holds(spread, first)) {
+    float key[MOST_HEAD_WIDTH];
+    if (!pooling_make(&indexing->pooling, row, key)) {
         return;
     }
-    float key[MOST_HEAD_WIDTH] = {0};
-    for (int back = INDEX_GROUP - 1; back >= 0; back--) {
-        const float *raw = history_row(&indexing->raw_keys, row, back);
-        for (int i = 0; i < indexer->width; i++) {
-            key[i] += raw[i] / INDEX_GROUP;
-        }
-    }
-    float turns[MOST_HEAD_WIDTH];
-    head_norm_and_rotate(cpu, key, indexer->width, indexer->key_norm,
-                         rope_turns(&indexing->op->rope, first, turns));
-    int32_t page = step_row_pages(cpu->host.step, row)[first / PAGE_TOKENS];
+    int group = step_rows(cpu->host.step)[row].position / INDEX_GROUP;
+    PoolPlace place = pooling_place(&indexing->pooling, step_row_pages(cpu->host.step, row), group);
     CacheLane lane = {
         .format = cpu->host.device.cache_format,
-        .base = paged_log_page(indexer->keys, page),
-        .first = spread_place(spread, first) / INDEX_GROUP,
-        .stride = spread_page_groups(spread),
+        .base = place.page,
+        .first = place.index,
+        .stride = spread_page_groups(&indexing->op->spread),
     };
-    cache_store(cpu, lane, key, indexer->width);
+    cache_store(cpu, lane, key, indexing->op->indexer.keys.shape.width);
 }
 
 /* Leaves the queries in place of their projections. */
 static const float *prepare_queries(const Indexing *indexing, int row)
 {
     const Indexer *indexer = &indexing->op->indexer;
-    float *queries = (float *)columns_at(indexer->projected, row);
+    int width = indexer->keys.shape.width;
+    float *queries = (float *)columns_at(indexer->queries, row);
     float values[MOST_HEAD_WIDTH];
     int position = step_rows(indexing->cpu->host.step)[row].position;
     Turns turns = rope_turns(&indexing->op->rope, position, values);
     for (int head = 0; head < indexer->heads; head++) {
-        head_norm_and_rotate(indexing->cpu, queries + head * indexer->width, indexer->width,
-                             indexer->query_norm, turns);
+        head_norm_and_rotate(indexing->cpu, queries + head * width, width, indexer->query_norm,
+                             turns);
     }
     return queries;
 }
@@ -93,44 +77,54 @@ static void score_groups(const Indexing *indexing, int row, float *scores, int g
 {
     const CpuDevice *cpu = indexing->cpu;
     const Indexer *indexer = &indexing->op->indexer;
+    int width = indexer->keys.shape.width;
     const float *queries = prepare_queries(indexing, row);
+    const float *weights = indexer->weights.data ? columns_at(indexer->weights, row) : NULL;
     const int32_t *pages = step_row_pages(cpu->host.step, row);
     int page_groups = spread_page_groups(&indexing->op->spread);
     int page_count = DIVIDE_UP(groups, page_groups);
     /* Reading a narrow panel runs a little past its end, so that is done in a copy. */
     float room[(MOST_HEAD_WIDTH + 2) * GROUPS_IN_PAGE / 2];
-    size_t bytes =
-        format_value_bytes(cpu->host.device.cache_format, (size_t)page_groups * indexer->width);
+    size_t bytes = format_value_bytes(cpu->host.device.cache_format, (size_t)page_groups * width);
     if (indexing->team) {
         memset((char *)room + bytes, 0, GROUPS_IN_PAGE * sizeof(float));
     }
     for (int page = 0; page < page_count; page++) {
-        const char *keys = paged_log_page(indexer->keys, pages[page]);
-        float dots[INDEX_MAX_HEADS][GROUPS_IN_PAGE] = {0};
+        const char *keys = paged_log_page(indexer->keys.rows, pages[page]);
+        float dots[INDEX_MAX_HEADS][GROUPS_IN_PAGE];
+        memset(dots, 0, indexer->heads * sizeof *dots);
         cpu->routines->multiply_float(&(FloatPanels){
             .format = cpu->host.device.cache_format,
             .values = indexing->team ? memcpy(room, keys, bytes) : keys,
             .panel_count = 1,
             .column_stride = page_groups,
-            .lookahead = paged_log_page(indexer->keys, pages[MIN(page + 1, page_count - 1)]) - keys,
-            .columns = indexer->width,
+            .lookahead =
+                paged_log_page(indexer->keys.rows, pages[MIN(page + 1, page_count - 1)]) - keys,
+            .columns = width,
             .inputs = queries,
-            .input_stride = indexer->width,
+            .input_stride = width,
             .input_count = indexer->heads,
             .sums = (float *)dots,
             .sum_stride = GROUPS_IN_PAGE,
         });
         float sums[GROUPS_IN_PAGE] = {0};
         for (int head = 0; head < indexer->heads; head++) {
+            float weight = weights ? weights[head] : 1.0F;
             for (int i = 0; i < GROUPS_IN_PAGE; i++) {
-                sums[i] += dots[head][i] > 0.0F ? dots[head][i] : 0.0F;
+                sums[i] += weight * (dots[head][i] > 0.0F ? dots[head][i] : 0.0F);
             }
         }
         memcpy(scores + page * page_groups, sums, sizeof sums);
     }
 }
 
-/* No score is negative or NaN, so their bits sort as they do. This settles a byte at a time. */
+/* Bits that sort as scores do. */
+static uint32_t score_bits(float score)
+{
+    return (uint32_t)(sampling_key(score, 0) >> 32);
+}
+
+/* This settles a byte at a time. */
 static Threshold find_threshold(const float *scores, int count, int budget)
 {
     Threshold threshold = {.ties = budget};
@@ -138,7 +132,7 @@ static Threshold find_threshold(const float *scores, int count, int budget)
     for (int shift = 3 * CHAR_BIT; shift >= 0; shift -= CHAR_BIT) {
         int tally[UINT8_MAX + 1] = {0};
         for (int i = 0; i < count; i++) {
-            uint32_t bits = float_to_bits(scores[i]);
+            uint32_t bits = score_bits(scores[i]);
             if ((bits & settled) == threshold.bits) {
                 tally[(bits >> shift) & UINT8_MAX]++;
             }
@@ -183,7 +177,7 @@ static int choose_best(const Indexing *indexing, int row, float *scores, int32_t
     }
     int count = 0;
     for (int group = 0; group < finished; group++) {
-        uint32_t bits = float_to_bits(scores[group]);
+        uint32_t bits = score_bits(scores[group]);
         if (bits > threshold.bits || (bits == threshold.bits && threshold.ties-- > 0)) {
             chosen[count++] = group;
         }
@@ -208,7 +202,8 @@ static void choose_groups(void *context, int row, int thread)
     close_list(indexing, row, count);
     uint64_t *keys = indexing->team ? teamwork_nominees(indexing->team, row) : NULL;
     for (int i = 0; keys && i < count; i++) {
-        keys[i] = nominee_key(scores[chosen[i]], spread_group_at(&indexing->op->spread, chosen[i]));
+        keys[i] =
+            sampling_key(scores[chosen[i]], spread_group_at(&indexing->op->spread, chosen[i]));
     }
 }
 
@@ -223,7 +218,7 @@ bool indexer_run(Indexing *indexing)
 {
     const CpuDevice *cpu = indexing->cpu;
     thread_pool_run(cpu->pool, cpu->host.counts.rows, pool_finished_group, indexing);
-    history_save(&indexing->raw_keys);
+    pooling_save(&indexing->pooling);
     thread_pool_run(cpu->pool, cpu->host.counts.rows, choose_groups, indexing);
     if (!indexing->team) {
         return true;
@@ -238,5 +233,5 @@ bool indexer_run(Indexing *indexing)
 Chosen indexer_chosen(const Indexing *indexing, int row)
 {
     int unfinished = positions_through(indexing, row) % INDEX_GROUP;
-    return (Chosen){row_groups(indexing, row), indexing->counts[row] * INDEX_GROUP + unfinished};
+    return (Chosen){row_groups(indexing, row), indexing->counts[row], unfinished};
 }

@@ -2,7 +2,7 @@
  * groups that each row attends to. */
 #pragma once
 
-#include "kernels/cpu/history.h"
+#include "kernels/cpu/pooling.h"
 #include "kernels/host_spread.h"
 
 /* Its scratch memory is part of the attention op's, so set it up before host_begin(). */
@@ -10,17 +10,18 @@ typedef struct {
     const CpuDevice *cpu;
     const AttentionOp *op;
     const Teamwork *team; /* NULL unless the cache is spread */
-    History raw_keys;
+    Pooling pooling;
     int32_t *chosen; /* [row][budget + 1] */
     int *counts;     /* by row: how many of those are finished groups */
     Rows scores;     /* for each thread, one for each group */
 } Indexing;
 
-/* The positions that a row attends to: `tokens` in all, from these groups in ascending order. Only
- * the last group may be unfinished. */
+/* Of the groups that this rank holds: the chosen ones in ascending order, and then the row's own.
+ */
 typedef struct {
     const int32_t *groups;
-    int tokens;
+    int finished;
+    int unfinished_tokens; /* 0 if the row's own group is finished, or another rank's */
 } Chosen;
 
 Indexing indexer_plan(CpuDevice *cpu, const AttentionOp *op, const Teamwork *team);

@@ -42,6 +42,7 @@ void cpu_linear(Device *device, const LinearOp *op)
         .input = op->input,
         .bias = op->bias,
         .output = op->output,
+        .groups = op->groups,
         .sources = sources,
         .narrowing = op->narrowing,
         .generated_rows = host->counts.generated_rows,

@@ -71,11 +71,13 @@ static void plan(Moe *moe)
     moe->router = (Product){
         .matrix = op->router,
         .input = op->input,
+        .bias = op->router_bias,
         .output = take_output(host, rows, op->router),
     };
     moe->gate_up = (Product){
         .matrix = op->gate_up,
         .input = op->input,
+        .bias = op->gate_up_bias,
         .output = take_output(host, places, op->gate_up),
         .sources = moe->sources,
         .expert_starts = moe->expert_starts,
@@ -85,6 +87,7 @@ static void plan(Moe *moe)
     moe->down = (Product){
         .matrix = op->down,
         .input = {.rows = moe->gate_up.output.rows},
+        .bias = op->down_bias,
         .output = take_output(host, places, op->down),
         .expert_starts = moe->expert_starts,
         .narrowing = op->narrowing,
@@ -99,27 +102,56 @@ static void plan(Moe *moe)
     }
 }
 
+static float score_of(const MoeOp *op, float logit)
+{
+    return op->score == SCORE_SIGMOID ? sigmoid(logit) : sqrtf(softplus(logit));
+}
+
+static void choose_experts(const Moe *moe, int row, const float *logits, Choice *choices)
+{
+    const MoeOp *op = moe->op;
+    if (op->experts_by_token) {
+        for (int k = 0; k < op->top_k; k++) {
+            choices[k].expert = moe_listed_expert(op, moe->cpu->host.step, moe->first_row + row, k);
+        }
+        return;
+    }
+    float biased[MOE_MAX_EXPERTS];
+    for (int expert = 0; op->choice_bias && expert < moe->experts; expert++) {
+        biased[expert] = score_of(op, logits[expert]) + op->choice_bias[expert];
+    }
+    uint64_t best[MOE_MAX_TOP_K];
+    rank_best(op->choice_bias ? biased : logits, moe->experts, best, op->top_k);
+    for (int k = 0; k < op->top_k; k++) {
+        choices[k].expert = sampling_key_token(best[k]);
+    }
+}
+
 static void route_row(void *context, int row, int thread)
 {
     (void)thread;
     const Moe *moe = context;
-    int top_k = moe->op->top_k;
+    const MoeOp *op = moe->op;
+    const Routines *routines = moe->cpu->routines;
     float *logits = row_at(moe->router.output.rows, row);
-    uint64_t best[MOE_MAX_TOP_K];
-    rank_best(logits, moe->experts, best, top_k);
+    Choice *choices = moe->choices + row * op->top_k;
+    choose_experts(moe, row, logits, choices);
 
-    float total =
-        moe->cpu->routines->exponentiate(logits, logits, moe->experts, sampling_key_value(best[0]));
-    if (moe->op->renormalize) {
-        total = 0.0F;
-        for (int k = 0; k < top_k; k++) {
-            total += logits[sampling_key_token(best[k])];
-        }
+    bool is_softmax = op->score == SCORE_SOFTMAX;
+    float of_all = 1.0F;
+    if (is_softmax) {
+        of_all = routines->exponentiate(logits, logits, moe->experts,
+                                        routines->maximum(logits, moe->experts));
     }
-    for (int k = 0; k < top_k; k++) {
-        int32_t expert = sampling_key_token(best[k]);
-        moe->choices[row * top_k + k] =
-            (Choice){.expert = expert, .weight = logits[expert] / total};
+    float of_chosen = is_softmax ? 0.0F : MOE_LEAST_TOTAL;
+    for (int k = 0; k < op->top_k; k++) {
+        float logit = logits[choices[k].expert];
+        choices[k].weight = is_softmax ? logit : score_of(op, logit);
+        of_chosen += choices[k].weight;
+    }
+    for (int k = 0; k < op->top_k; k++) {
+        choices[k].weight /= op->renormalize ? of_chosen : of_all;
+        choices[k].weight *= factor_or_one(op->weight_scale);
     }
 }
 
@@ -167,8 +199,10 @@ static void combine_row(void *context, int row, int thread)
         memcpy(output + first, sums, sizeof sums);
     }
     if (op->shared_down) {
-        float logit = row_at(moe->router.output.rows, row)[op->router->shape.part_rows[0]];
-        add_scaled(output, row_at(moe->shared_down.output.rows, row), (int)width, sigmoid(logit));
+        const MatrixShape *router = &op->router->shape;
+        const float *logits = row_at(moe->router.output.rows, row);
+        float gate = router->part_count > 1 ? sigmoid(logits[router->part_rows[0]]) : 1.0F;
+        add_scaled(output, row_at(moe->shared_down.output.rows, row), (int)width, gate);
     }
 }
 

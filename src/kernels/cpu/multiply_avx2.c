@@ -249,7 +249,6 @@ void sweep_delta_avx2(DeltaSweep *sweep)
 {
     /* As far as the compiler knows, a vector store may change anything that is not a local. */
     const DeltaSweep given = *sweep;
-    __m256 decay = _mm256_set1_ps(given.update.decay);
     __m256 correction[HALVES];
     __m256 by_key[HALVES];
     __m256 by_query[HALVES];
@@ -260,6 +259,7 @@ void sweep_delta_avx2(DeltaSweep *sweep)
         by_query[half] = _mm256_setzero_ps();
     }
     for (int row = 0; row < given.key_width; row++) {
+        __m256 decay = _mm256_set1_ps(given.update.decay[row * given.update.decay_stride]);
         __m256 update_key = _mm256_set1_ps(given.update.key[row]);
         __m256 key = _mm256_set1_ps(given.key[row]);
         __m256 query = _mm256_set1_ps(given.query[row]);

@@ -1,5 +1,5 @@
-/* The inputs are cut into tiles of up to TILE_INPUTS rows that use the same expert, and the outputs
- * into strips of up to STRIP_PANELS panels. There are two parallel loops.
+/* The inputs are cut into tiles of up to TILE_INPUTS rows that use the same expert or group, and
+ * the outputs into strips of up to STRIP_PANELS panels. There are two parallel loops.
  *
  *  1. Each tile's inputs are normed and packed: as QuantizedGroup [group][input] for the integer
  *     path, and otherwise as FP32 [input][column].
@@ -13,6 +13,8 @@
 
 #include <stdalign.h>
 
+#include "kernels/cpu/floats.h"
+
 enum {
     STRIP_PANELS = 4,
     STRIP_ROWS = STRIP_PANELS * PANEL_ROWS,
@@ -23,8 +25,10 @@ enum {
 
 struct Tile {
     int expert;
+    int group;
     int first_row;
     int row_count;
+    int first_packed; /* row */
     bool narrowed;
 };
 
@@ -39,28 +43,41 @@ typedef struct {
     int panel_count;
 } Strip;
 
+static int group_count(const Product *product)
+{
+    return MAX(product->groups, 1);
+}
+
+/* Of the output. */
+static int group_width(const Product *product)
+{
+    return product->output.rows.width / group_count(product);
+}
+
 void product_plan(Product *product, CpuDevice *cpu, int most_rows)
 {
     const MatrixShape *shape = &product->matrix->shape;
-    assert(product->input.rows.width == shape->columns);
+    assert(product->groups > 0 ? product->input.rows.width >= product->groups * shape->columns
+                               : product->input.rows.width == shape->columns);
     assert(product->output.rows.width == matrix_output_width(shape));
     product->cpu = cpu;
     product->quantized = format_is_fp4(shape->format) && !cpu->float32;
     product->packed_row_bytes = product->quantized && !product->narrowing.bits
                                     ? shape->columns / GROUP_COLUMNS * sizeof(QuantizedGroup)
                                     : shape->columns * sizeof(float) + ROW_PADDING_BYTES;
-    product->strips = DIVIDE_UP(matrix_output_width(shape), STRIP_ROWS);
+    product->strips = DIVIDE_UP(group_width(product), STRIP_ROWS);
 
     HostDevice *host = &cpu->host;
     int runs = (product->narrowing.bits ? 2 : 1) * shape->experts;
-    product->tiles = host_take(host, most_rows / TILE_INPUTS + runs, sizeof(Tile));
-    product->packed = host_take(host, most_rows, product->packed_row_bytes);
+    size_t groups = group_count(product);
+    product->tiles = host_take(host, groups * (most_rows / TILE_INPUTS + runs), sizeof(Tile));
+    product->packed = host_take(host, groups * most_rows, product->packed_row_bytes);
     product->normed = host_take(host, (size_t)cpu->threads * shape->columns, sizeof(float));
 }
 
 static void *packed_tile(const Product *product, const Tile *tile)
 {
-    return product->packed + tile->first_row * product->packed_row_bytes;
+    return product->packed + tile->first_packed * product->packed_row_bytes;
 }
 
 static void pack_tile(void *context, int index, int thread)
@@ -68,14 +85,14 @@ static void pack_tile(void *context, int index, int thread)
     const Product *product = context;
     const Routines *routines = product->cpu->routines;
     const Tile *tile = &product->tiles[index];
-    int columns = product->input.rows.width;
+    int columns = product->matrix->shape.columns;
     float *normed = product->normed + (size_t)thread * columns;
     char *packed = packed_tile(product, tile);
 
     for (int i = 0; i < tile->row_count; i++) {
         int row = tile->first_row + i;
-        size_t source = product->sources ? product->sources[row] : row;
-        const float *values = (const float *)product->input.rows.data + source * columns;
+        int source = product->sources ? product->sources[row] : row;
+        const float *values = row_at(product->input.rows, source) + tile->group * columns;
         if (product->input.norm.weight) {
             routines->normalize(normed, values, columns, product->input.norm);
             values = normed;
@@ -209,7 +226,8 @@ static void multiply_strip(const Product *product, Strip strip, Sums *sums)
         multiply_floats(product, strip, sums);
     }
     int first = strip.first_panel * PANEL_ROWS;
-    int width = MIN(strip.panel_count * PANEL_ROWS, matrix_rows(&product->matrix->shape) - first);
+    int all_rows = matrix_rows(&product->matrix->shape);
+    int width = MIN(strip.panel_count * PANEL_ROWS, all_rows - first);
     for (int row = 0; row < strip.tile->row_count; row++) {
         for (int panel = 0; panel < strip.panel_count; panel++) {
             float scale = global_scales[panel];
@@ -218,16 +236,33 @@ static void multiply_strip(const Product *product, Strip strip, Sums *sums)
             }
         }
         if (product->bias) {
-            add_floats(sums->of[row], product->bias + first, width);
+            add_floats(sums->of[row], product->bias + (size_t)strip.tile->expert * all_rows + first,
+                       width);
         }
     }
+}
+
+/* gate * sigmoid(slope * gate) is the SiLU of slope * gate, over the slope. */
+static void activate(const Product *product, float *restrict gates, float *restrict ups, int count)
+{
+    Activation activation = product->matrix->shape.activation;
+    if (activation.limit > 0 || activation.slope != 0 || activation.up_offset != 0) {
+        float limit = activation.limit > 0 ? activation.limit : INFINITY;
+        float slope = factor_or_one(activation.slope);
+        for (int i = 0; i < count; i++) {
+            gates[i] = (gates[i] > limit ? limit : gates[i]) * slope;
+            ups[i] = fabsf(ups[i]) > limit ? copysignf(limit, ups[i]) : ups[i];
+            ups[i] = (ups[i] + activation.up_offset) / slope;
+        }
+    }
+    product->cpu->routines->gate(gates, ups, count);
 }
 
 static void run_strip(const Product *product, const Tile *tile, int index)
 {
     const Rows *output = &product->output.rows;
-    int first = index * STRIP_ROWS;
-    int width = MIN(STRIP_ROWS, output->width - first);
+    int first = tile->group * group_width(product) + index * STRIP_ROWS;
+    int width = MIN(STRIP_ROWS, group_width(product) - index * STRIP_ROWS);
     Strip strip = {tile, first / PANEL_ROWS, DIVIDE_UP(width, PANEL_ROWS)};
 
     Sums sums;
@@ -237,7 +272,7 @@ static void run_strip(const Product *product, const Tile *tile, int index)
         strip.first_panel += output->width / PANEL_ROWS;
         multiply_strip(product, strip, &ups);
         for (int row = 0; row < tile->row_count; row++) {
-            product->cpu->routines->gate(sums.of[row], ups.of[row], width);
+            activate(product, sums.of[row], ups.of[row], width);
         }
     }
     for (int row = 0; row < tile->row_count; row++) {
@@ -270,15 +305,15 @@ static void run_strips(void *context, int task, int thread)
     }
 }
 
-static void add_tiles(Product *product, int expert, int first_row, int end_row, bool narrowed)
+/* Cuts a run of rows into tiles. */
+static void add_tiles(Product *product, Tile run)
 {
-    for (int row = first_row; row < end_row; row += TILE_INPUTS) {
-        product->tiles[product->tile_count++] = (Tile){
-            .expert = expert,
-            .first_row = row,
-            .row_count = MIN(TILE_INPUTS, end_row - row),
-            .narrowed = narrowed,
-        };
+    for (int done = 0; done < run.row_count; done += TILE_INPUTS) {
+        Tile tile = run;
+        tile.first_row += done;
+        tile.first_packed += done;
+        tile.row_count = MIN(TILE_INPUTS, run.row_count - done);
+        product->tiles[product->tile_count++] = tile;
     }
 }
 
@@ -300,8 +335,11 @@ void product_run(Product *product, int rows)
         int first = starts ? starts[expert] : 0;
         int end = starts ? starts[expert + 1] : rows;
         int middle = first_narrowed(product, first, end);
-        add_tiles(product, expert, first, middle, false);
-        add_tiles(product, expert, middle, end, true);
+        for (int group = 0; group < group_count(product); group++) {
+            int packed = group * rows;
+            add_tiles(product, (Tile){expert, group, first, middle - first, packed + first, false});
+            add_tiles(product, (Tile){expert, group, middle, end - middle, packed + middle, true});
+        }
     }
     CpuDevice *cpu = product->cpu;
     product->task_count = (int)MIN((int64_t)product->tile_count * product->strips,

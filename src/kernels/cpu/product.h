@@ -10,8 +10,9 @@ typedef struct Tile Tile;
 typedef struct {
     const Matrix *matrix;
     Input input;
-    const float *bias; /* or NULL */
+    const float *bias; /* NULL, or one for each row of each expert */
     Output output;
+    int groups; /* as in a linear op */
     /* Output row i is for input row sources[i], or for input row i if this is NULL. */
     const int32_t *sources;
     /* Expert e has the output rows from expert_starts[e] to expert_starts[e + 1]. NULL if the

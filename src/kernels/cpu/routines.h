@@ -84,7 +84,8 @@ typedef struct {
 
 /* One row's change to a panel of the delta rule's matrix: S = decay * S + key * correction^T. */
 typedef struct {
-    float decay;
+    const float *decay;      /* that of key channel i is decay[i * decay_stride] */
+    int decay_stride;        /* 0 or 1 */
     const float *key;        /* [key_width] */
     const float *correction; /* [PANEL_ROWS] */
 } DeltaUpdate;

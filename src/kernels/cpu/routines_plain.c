@@ -195,9 +195,10 @@ static void sweep_delta(DeltaSweep *sweep)
     float by_query[PANEL_ROWS] = {0};
     for (int row = 0; row < sweep->key_width; row++) {
         const float *from = sweep->from + row * PANEL_ROWS;
+        float decay = update.decay[row * update.decay_stride];
         float state[PANEL_ROWS];
         for (int i = 0; i < PANEL_ROWS; i++) {
-            state[i] = update.decay * from[i] + update.key[row] * update.correction[i];
+            state[i] = decay * from[i] + update.key[row] * update.correction[i];
             by_key[i] += state[i] * sweep->key[row];
             by_query[i] += state[i] * sweep->query[row];
         }

@@ -60,11 +60,11 @@ bool check_shape(const AttentionOp &op, Error *error)
                          "channels, and this model has %d with %d rotated: use --device cpu",
                          op.shape.head_width, op.rope.width);
     }
-    if (op.indexer.heads > 0 && op.indexer.width != INDEX_WIDTH) {
+    if (op.indexer.heads > 0 && op.indexer.keys.shape.width != INDEX_WIDTH) {
         return error_set(error, ERROR_INVALID,
                          "the GPU takes an indexer_head_dim of %d, and this model has %d: use "
                          "--device cpu",
-                         INDEX_WIDTH, op.indexer.width);
+                         INDEX_WIDTH, op.indexer.keys.shape.width);
     }
     return true;
 }

@@ -12,6 +12,7 @@ namespace
 
 constexpr int CHUNKS = INDEX_WIDTH / 8;
 constexpr int SLAB_TILES = 16;
+constexpr int MOST_HEADS = 4; /* whose queries a warp keeps in registers */
 
 struct Index {
     Indexer indexer;
@@ -48,12 +49,13 @@ __device__ const int32_t *pages_of(const Index &index, const PromptTile &tile)
 
 __device__ uint4 *pooled_key(const Index &index, int page, int group)
 {
-    return reinterpret_cast<uint4 *>(paged_log_page(index.indexer.keys, page)) + group * CHUNKS;
+    return reinterpret_cast<uint4 *>(paged_log_page(index.indexer.keys.rows, page)) +
+           group * CHUNKS;
 }
 
 /* ---- Pooling ---- */
 
-constexpr int POOL_THREADS = ROUND_UP((INDEX_MAX_HEADS + 1) * CHUNKS, WARP);
+constexpr int POOL_THREADS = ROUND_UP((MOST_HEADS + 1) * CHUNKS, WARP);
 
 /* A block takes one row. Sixteen threads take each query, and the next sixteen the key. */
 __global__ void __launch_bounds__(POOL_THREADS) pool_kernel(const __grid_constant__ Index index)
@@ -71,7 +73,7 @@ __global__ void __launch_bounds__(POOL_THREADS) pool_kernel(const __grid_constan
         int position = i < pairs ? here.position : here.position / INDEX_GROUP * INDEX_GROUP;
         turns[i / pairs][i % pairs] = rope_turn(index.rope, position, i % pairs);
     }
-    HeadRotator<INDEX_WIDTH> rotator(indexer.query_norm, indexer.key_norm, index.rope);
+    HeadRotator<INDEX_WIDTH> rotator(indexer.query_norm, indexer.keys.norm, index.rope);
     __syncthreads();
     wait_for_input();
 
@@ -81,7 +83,7 @@ __global__ void __launch_bounds__(POOL_THREADS) pool_kernel(const __grid_constan
     uint4 *to = nullptr;
     uint4 raw = {};
     if (vector < indexer.heads) {
-        to = reinterpret_cast<uint4 *>(row_at(indexer.projected, here.row)) + threadIdx.x;
+        to = reinterpret_cast<uint4 *>(row_at(indexer.queries, here.row)) + threadIdx.x;
         raw = *to;
     } else if (is_key) {
         Octet mean = {};
@@ -106,7 +108,7 @@ constexpr int LANE_CHUNKS = CHUNKS / 4; /* a quad shares a vector */
 /* One page's scores for eight rows, whose queries the warp holds. Keys go straight to registers:
  * as with weights, the two operands need only agree on the order of the columns. */
 __device__ void score_page(const Index &index, int page,
-                           const uint4 (&queries)[INDEX_MAX_HEADS][LANE_CHUNKS], float (&scores)[4])
+                           const uint4 (&queries)[MOST_HEADS][LANE_CHUNKS], float (&scores)[4])
 {
     uint4 low[LANE_CHUNKS];
     uint4 high[LANE_CHUNKS];
@@ -148,10 +150,10 @@ __global__ void __launch_bounds__(SCORE_WARPS *WARP, 2)
     }
 
     int row = tile.first_row + min(first_member + quad_index(), tile.count - 1);
-    const auto *projected = reinterpret_cast<const uint4 *>(row_at(index.indexer.projected, row));
-    uint4 queries[INDEX_MAX_HEADS][LANE_CHUNKS];
+    const auto *projected = reinterpret_cast<const uint4 *>(row_at(index.indexer.queries, row));
+    uint4 queries[MOST_HEADS][LANE_CHUNKS];
 #pragma unroll
-    for (int i = 0; i < INDEX_MAX_HEADS * LANE_CHUNKS; i++) {
+    for (int i = 0; i < MOST_HEADS * LANE_CHUNKS; i++) {
         bool present = i / LANE_CHUNKS < index.indexer.heads;
         queries[i / LANE_CHUNKS][i % LANE_CHUNKS] =
             present ? projected[4 * i + quad_lane()] : uint4{};
@@ -302,11 +304,10 @@ const int32_t *choose_groups(Scratch *scratch, const AttentionOp &op)
     const Pass &pass = gpu->pass;
     const Indexer &indexer = op.indexer;
     assert(gpu->plan.limits.positions > 0);
-    assert(indexer.heads <= INDEX_MAX_HEADS && indexer.budget <= INDEX_MAX_BUDGET);
-    Columns raw_keys = indexer.projected;
-    raw_keys.data = static_cast<Bf16 *>(raw_keys.data) + indexer.heads * INDEX_WIDTH;
+    assert(indexer.heads <= MOST_HEADS && indexer.budget <= INDEX_MAX_BUDGET);
 
-    Index index = {indexer, op.rope, {raw_keys, INDEX_WIDTH, INDEX_GROUP - 1, indexer.ring}};
+    Index index = {
+        indexer, op.rope, {indexer.keys.values, INDEX_WIDTH, INDEX_GROUP - 1, indexer.keys.ring}};
     index.step = pass.step;
     index.score_stride = DIVIDE_UP(gpu->plan.limits.positions, PAGE_TOKENS) * PAGE_GROUPS;
     int slab_rows = MIN(SLAB_TILES, pass.prompt_tile_count) * PAGE_TOKENS;

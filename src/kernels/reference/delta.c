@@ -3,32 +3,15 @@
 
 #define LENGTH_EPSILON 1e-6
 
-/* One value head's state, as kernels/state.h lays it out. */
-typedef struct {
-    DeltaHeader *header;
-    float *matrix;
-    float *keys;        /* [STEP_MAX_GENERATED_RUN][key_width] */
-    float *corrections; /* [STEP_MAX_GENERATED_RUN][value_width] */
-} HeadState;
-
 typedef struct {
     const DeltaOp *op;
     const Step *step;
     float *convolved;  /* [row of the step][channel] */
     float *matrix;     /* in place of the stored one, for generated rows */
     float *correction; /* [value_width] */
+    float *decays;     /* [delta_decay_count()] */
+    float *faded_key;  /* [key_width] */
 } Work;
-
-static HeadState head_state(const DeltaOp *op, int slot, int head)
-{
-    DeltaShape shape = op->shape;
-    HeadState state;
-    state.header = (DeltaHeader *)(slot_state_at(op->state, slot) + head * delta_head_bytes(shape));
-    state.matrix = (float *)(state.header + 1);
-    state.keys = state.matrix + shape.key_width * shape.value_width;
-    state.corrections = state.keys + STEP_MAX_GENERATED_RUN * shape.key_width;
-    return state;
-}
 
 static void set_length(float *head, int width, double length)
 {
@@ -69,7 +52,7 @@ static void read_matrix(float *product, const float *matrix, const float *vector
 
 /* matrix = decay * matrix + key * correction^T */
 typedef struct {
-    float decay;
+    const float *decays;
     const float *key;
     const float *correction;
 } Change;
@@ -78,16 +61,26 @@ static void apply_change(float *matrix, Change change, DeltaShape shape)
 {
     for (int i = 0; i < shape.key_width; i++) {
         float *row = matrix + i * shape.value_width;
+        double decay = change.decays[i % delta_decay_count(shape)];
         for (int column = 0; column < shape.value_width; column++) {
-            row[column] = (float)((double)change.decay * row[column] +
-                                  (double)change.key[i] * change.correction[column]);
+            row[column] =
+                (float)(decay * row[column] + (double)change.key[i] * change.correction[column]);
         }
     }
 }
 
-static double softplus(double value)
+static void set_decays(const Work *work, int row, int head)
 {
-    return fmax(value, 0.0) + log1p(exp(-fabs(value)));
+    const DeltaOp *op = work->op;
+    int count = delta_decay_count(op->shape);
+    double rate = op->decay_rate[head];
+    for (int i = 0; i < count; i++) {
+        int column = head * count + i;
+        double time = (double)reference_columns(op->decay, row)[column] + op->decay_bias[column];
+        work->decays[i] =
+            (float)exp(op->decay_floor < 0 ? op->decay_floor * reference_sigmoid(-rate * time)
+                                           : rate * reference_softplus(time));
+    }
 }
 
 /* Moves the matrix on by one row, and writes that row's output. */
@@ -99,14 +92,17 @@ static Change advance(const Work *work, float *matrix, int row, int head)
     const float *convolved = work->convolved + (size_t)row * delta_channels(shape);
     const float *query = convolved + head / (shape.value_heads / shape.key_heads) * shape.key_width;
     const float *value = convolved + 2 * keys_at + head * shape.value_width;
-    double time = softplus((double)reference_columns(op->decay, row)[head] + op->decay_bias[head]);
     double beta = reference_sigmoid(reference_columns(op->beta, row)[head]);
 
     float *correction = work->correction;
-    Change change = {(float)exp(op->decay_rate[head] * time), query + keys_at, correction};
-    read_matrix(correction, matrix, change.key, shape);
+    Change change = {work->decays, query + keys_at, correction};
+    set_decays(work, row, head);
+    for (int i = 0; i < shape.key_width; i++) {
+        work->faded_key[i] = change.key[i] * change.decays[i % delta_decay_count(shape)];
+    }
+    read_matrix(correction, matrix, work->faded_key, shape);
     for (int i = 0; i < shape.value_width; i++) {
-        correction[i] = (float)(beta * (value[i] - (double)change.decay * correction[i]));
+        correction[i] = (float)(beta * ((double)value[i] - correction[i]));
     }
     apply_change(matrix, change, shape);
 
@@ -122,7 +118,7 @@ static Change advance(const Work *work, float *matrix, int row, int head)
 }
 
 /* Makes the stored matrix hold every position before this one. */
-static void catch_up(HeadState state, int position, DeltaShape shape)
+static void catch_up(DeltaHeadState state, int position, DeltaShape shape)
 {
     if (position == 0) {
         memset(state.matrix, 0, sizeof(float) * shape.key_width * shape.value_width);
@@ -131,7 +127,8 @@ static void catch_up(HeadState state, int position, DeltaShape shape)
     int kept = position - state.header->position;
     assert(kept >= 0 && kept <= STEP_MAX_GENERATED_RUN);
     for (int i = 0; i < kept; i++) {
-        Change change = {state.header->decays[i], state.keys + i * shape.key_width,
+        Change change = {state.decays + i * delta_decay_count(shape),
+                         state.keys + i * shape.key_width,
                          state.corrections + i * shape.value_width};
         apply_change(state.matrix, change, shape);
     }
@@ -141,7 +138,9 @@ static void catch_up(HeadState state, int position, DeltaShape shape)
 static void run_head(const Work *work, StepSequence sequence, int head)
 {
     DeltaShape shape = work->op->shape;
-    HeadState state = head_state(work->op, sequence.slot, head);
+    DeltaHeadState state =
+        delta_head_state(shape, slot_state_at(work->op->state, sequence.slot), head);
+    int decays = delta_decay_count(shape);
     catch_up(state, step_rows(work->step)[sequence.first_row].position, shape);
     if (sequence.first_row >= work->step->counts.generated_rows) {
         for (int i = 0; i < sequence.row_count; i++) {
@@ -153,7 +152,7 @@ static void run_head(const Work *work, StepSequence sequence, int head)
     memcpy(work->matrix, state.matrix, sizeof(float) * shape.key_width * shape.value_width);
     for (int i = 0; i < sequence.row_count; i++) {
         Change change = advance(work, work->matrix, sequence.first_row + i, head);
-        state.header->decays[i] = change.decay;
+        memcpy(state.decays + i * decays, change.decays, sizeof(float) * decays);
         memcpy(state.keys + i * shape.key_width, change.key, sizeof(float) * shape.key_width);
         memcpy(state.corrections + i * shape.value_width, change.correction,
                sizeof(float) * shape.value_width);
@@ -169,6 +168,8 @@ void reference_delta(Device *device, const DeltaOp *op)
         host_take(host, (size_t)host->counts.rows * delta_channels(shape), sizeof(float));
     work.matrix = host_take(host, (size_t)shape.key_width * shape.value_width, sizeof(float));
     work.correction = host_take(host, shape.value_width, sizeof(float));
+    work.decays = host_take(host, delta_decay_count(shape), sizeof(float));
+    work.faded_key = host_take(host, shape.key_width, sizeof(float));
     if (!host_begin(host)) {
         return;
     }

@@ -128,6 +128,7 @@ static const Ops ops = {
     .attention = reference_attention,
     .delta = reference_delta,
     .mix = reference_mix,
+    .hyper = reference_hyper,
     .inject = reference_inject,
     .moe = reference_moe,
     .sample = reference_sample,

@@ -1,4 +1,4 @@
-/* The ops that read matrices: the embedding, the linear, and the mixture of experts. */
+/* The ops that read matrices: the embedding and the linear. */
 #include "kernels/narrow.h"
 #include "kernels/reference/reference.h"
 
@@ -51,19 +51,30 @@ static double product_row(Product product, int row)
     return product.bias ? sum + product.bias[row] : sum;
 }
 
+static double activate(Activation activation, double gate, double up)
+{
+    if (activation.limit > 0) {
+        gate = fmin(gate, activation.limit);
+        up = fmax(fmin(up, activation.limit), -activation.limit);
+    }
+    double slope = factor_or_one(activation.slope);
+    return gate * reference_sigmoid(slope * gate) * (up + activation.up_offset);
+}
+
 void reference_multiply(float *output, Product product)
 {
     const MatrixShape *shape = &product.matrix->shape;
     int width = matrix_output_width(shape);
     for (int i = 0; i < width; i++) {
         double value = product_row(product, i);
-        output[i] =
-            (float)(shape->gated ? reference_silu(value) * product_row(product, width + i) : value);
+        if (shape->gated) {
+            value = activate(shape->activation, value, product_row(product, width + i));
+        }
+        output[i] = (float)value;
     }
 }
 
-/* `rounded` has room for the input. */
-static Product narrowed(Product product, Narrowing narrowing, float *rounded)
+Product reference_narrowed(Product product, Narrowing narrowing, float *rounded)
 {
     if (narrowing.bits == 0) {
         return product;
@@ -82,12 +93,12 @@ static Product narrowed(Product product, Narrowing narrowing, float *rounded)
     return product;
 }
 
-static Narrowing narrowing_of_row(const HostDevice *host, Narrowing narrowing, int row)
+Narrowing reference_narrowing(const HostDevice *host, Narrowing narrowing, int row)
 {
     return row < host->counts.generated_rows ? (Narrowing){0} : narrowing;
 }
 
-static void write_row(Output output, int row, const float *values)
+void reference_write_row(Output output, int row, const float *values)
 {
     float *to = reference_row(output.rows, row);
     for (int i = 0; i < output.rows.width; i++) {
@@ -95,11 +106,21 @@ static void write_row(Output output, int row, const float *values)
     }
 }
 
+static void multiply_groups(float *output, Product product, int groups)
+{
+    const MatrixShape *shape = &product.matrix->shape;
+    const float *input = product.input;
+    for (int i = 0; i < matrix_rows(shape); i++) {
+        product.input = input + i / (matrix_rows(shape) / groups) * shape->columns;
+        output[i] = (float)product_row(product, i);
+    }
+}
+
 void reference_linear(Device *device, const LinearOp *op)
 {
     HostDevice *host = host_device(device);
-    int columns = op->matrix->shape.columns;
-    assert(op->input.rows.width == columns);
+    int columns = op->matrix->shape.columns * MAX(op->groups, 1);
+    assert(op->groups > 0 ? op->input.rows.width >= columns : op->input.rows.width == columns);
     assert(op->output.rows.width == matrix_output_width(&op->matrix->shape));
     float *input = host_take(host, columns, sizeof *input);
     float *rounded = host_take(host, columns, sizeof *rounded);
@@ -112,127 +133,13 @@ void reference_linear(Device *device, const LinearOp *op)
         int row = op->samples_only ? step_samples(host->step)[i].row : i;
         reference_norm(input, reference_row(op->input.rows, row), columns, op->input.norm);
         Product product = {.matrix = op->matrix, .bias = op->bias, .input = input};
-        reference_multiply(output,
-                           narrowed(product, narrowing_of_row(host, op->narrowing, row), rounded));
-        write_row(op->output, i, output);
-    }
-}
-
-/* One row's experts, best first. */
-typedef struct {
-    int experts[MOE_MAX_TOP_K];
-    double weights[MOE_MAX_TOP_K];
-    double shared_weight;
-} Route;
-
-static Route route_row(const MoeOp *op, const float *input)
-{
-    int expert_count = op->gate_up->shape.experts;
-    float logits[MOE_MAX_EXPERTS + MATRIX_ROW_UNIT] = {0};
-    reference_multiply(logits, (Product){.matrix = op->router, .input = input});
-
-    Route route = {0};
-    bool chosen[MOE_MAX_EXPERTS] = {0};
-    for (int k = 0; k < op->top_k; k++) {
-        int best = -1;
-        for (int expert = 0; expert < expert_count; expert++) {
-            if (!chosen[expert] && (best < 0 || logits[expert] > logits[best])) {
-                best = expert;
-            }
+        if (op->groups > 0) {
+            multiply_groups(output, product, op->groups);
+        } else {
+            reference_multiply(
+                output, reference_narrowed(product, reference_narrowing(host, op->narrowing, row),
+                                           rounded));
         }
-        assert(best >= 0);
-        chosen[best] = true;
-        route.experts[k] = best;
-    }
-
-    double highest = logits[route.experts[0]];
-    double total = 0.0;
-    for (int expert = 0; expert < expert_count; expert++) {
-        if (chosen[expert] || !op->renormalize) {
-            total += exp(logits[expert] - highest);
-        }
-    }
-    for (int k = 0; k < op->top_k; k++) {
-        route.weights[k] = exp(logits[route.experts[k]] - highest) / total;
-    }
-    if (op->shared_down) {
-        route.shared_weight = reference_sigmoid(logits[op->router->shape.part_rows[0]]);
-    }
-    return route;
-}
-
-/* One row on its way through the experts. */
-typedef struct {
-    float *input;
-    float *hidden;
-    float *rounded;
-    float *output;
-    float *sum;
-} Mixture;
-
-typedef struct {
-    const Matrix *gate_up;
-    const Matrix *down;
-    int index;
-    Narrowing input;
-    Narrowing hidden;
-} Expert;
-
-static Expert routed_expert(const MoeOp *op, int index, Narrowing narrowing)
-{
-    Expert expert = {op->gate_up, op->down, index, narrowing, narrowing};
-    if (narrowing.bits == 4) {
-        expert.hidden.input_scale = op->down_input_scales[index];
-    }
-    return expert;
-}
-
-static void add_expert(Mixture mixture, Expert expert, double weight)
-{
-    Product gate_up = {.matrix = expert.gate_up, .expert = expert.index, .input = mixture.input};
-    reference_multiply(mixture.hidden, narrowed(gate_up, expert.input, mixture.rounded));
-    Product down = {.matrix = expert.down, .expert = expert.index, .input = mixture.hidden};
-    reference_multiply(mixture.output, narrowed(down, expert.hidden, mixture.rounded));
-    for (int i = 0; i < matrix_rows(&expert.down->shape); i++) {
-        mixture.sum[i] += (float)(weight * mixture.output[i]);
-    }
-}
-
-void reference_moe(Device *device, const MoeOp *op)
-{
-    HostDevice *host = host_device(device);
-    int width = op->output.rows.width;
-    assert(op->gate_up->shape.experts <= MOE_MAX_EXPERTS && op->top_k <= MOE_MAX_TOP_K);
-    int shared_width = op->shared_down ? op->shared_down->shape.columns : 0;
-    Mixture mixture;
-    mixture.input = host_take(host, op->input.rows.width, sizeof(float));
-    mixture.hidden = host_take(host, MAX(op->down->shape.columns, shared_width), sizeof(float));
-    mixture.rounded =
-        host_take(host, MAX(op->down->shape.columns, op->input.rows.width), sizeof(float));
-    mixture.output = host_take(host, width, sizeof(float));
-    mixture.sum = host_take(host, width, sizeof(float));
-    if (!host_begin(host)) {
-        return;
-    }
-    bool counted[MOE_MAX_EXPERTS] = {0};
-    for (int row = 0; row < host->counts.rows; row++) {
-        reference_norm(mixture.input, reference_row(op->input.rows, row), op->input.rows.width,
-                       op->input.norm);
-        Route route = route_row(op, mixture.input);
-        memset(mixture.sum, 0, (size_t)width * sizeof(float));
-        Narrowing narrowing = narrowing_of_row(host, op->narrowing, row);
-        for (int k = 0; k < op->top_k; k++) {
-            int expert = route.experts[k];
-            add_expert(mixture, routed_expert(op, expert, narrowing), route.weights[k]);
-            if (row < host->counts.generated_rows && !counted[expert]) {
-                counted[expert] = true;
-                host->routed_experts++;
-            }
-        }
-        if (op->shared_down) {
-            Expert shared = {.gate_up = op->shared_gate_up, .down = op->shared_down};
-            add_expert(mixture, shared, route.shared_weight);
-        }
-        write_row(op->output, row, mixture.sum);
+        reference_write_row(op->output, i, output);
     }
 }

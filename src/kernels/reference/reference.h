@@ -53,6 +53,11 @@ static inline double reference_silu(double value)
     return value / (1.0 + exp(-value));
 }
 
+static inline double reference_softplus(double value)
+{
+    return fmax(value, 0.0) + log1p(exp(-fabs(value)));
+}
+
 /* Four sums, since one that waits for itself is most of the time that a check takes. */
 static inline double reference_dot(const float *left, const float *right, int count)
 {
@@ -83,6 +88,14 @@ typedef struct {
 
 void reference_multiply(float *output, Product product);
 
+/* None, for a generated row. */
+Narrowing reference_narrowing(const HostDevice *host, Narrowing narrowing, int row);
+
+/* `rounded` has room for the input. */
+Product reference_narrowed(Product product, Narrowing narrowing, float *rounded);
+
+void reference_write_row(Output output, int row, const float *values);
+
 /* One sequence's ring. */
 typedef struct {
     float *values;
@@ -110,6 +123,22 @@ void reference_convolve(float *output, Ring ring, int position, Convolution conv
 /* Norms a query or a key, and rotates it. */
 void reference_prepare_head(float *head, int width, Norm norm, Rope rope, int position);
 
+/* Into a cache: as they are, or with a scale as e4m3(value / scale). */
+void reference_store(char *to, const float *values, int count, float scale);
+
+/* Makes one position's row of a pool's ring. */
+void reference_pool_keep(const Pooler *pool, const float *values, const float *gates, float *kept);
+
+/* Of the group whose last position this is. */
+void reference_pool_group(const Pooler *pool, Rope rope, Ring ring, int last, float *pooled);
+
+/* Keeps a row's values and gates, and stores its group's pooled row if it finishes that. */
+void reference_pool_row(const AttentionOp *op, const Pooler *pool, float scale, const Step *step,
+                        int row);
+
+char *reference_pooled_row(const AttentionOp *op, const Pooler *pool, Format format,
+                           const int32_t *pages, int group);
+
 /* Prepares a row's index queries in place, and stores its group's key if the row finishes that. */
 void reference_index_row(const AttentionOp *op, const Step *step, int row);
 
@@ -127,6 +156,7 @@ void reference_linear(Device *device, const LinearOp *op);
 void reference_attention(Device *device, const AttentionOp *op);
 void reference_delta(Device *device, const DeltaOp *op);
 void reference_mix(Device *device, const MixOp *op);
+void reference_hyper(Device *device, const HyperOp *op);
 void reference_inject(Device *device, const InjectOp *op);
 void reference_moe(Device *device, const MoeOp *op);
 void reference_sample(Device *device, const SampleOp *op);

@@ -1,9 +1,10 @@
 /* What makes attention sparse: a few small heads score groups of positions, and attention reads
- * only the best. Its projection is a part of the attention's own matrix. */
+ * only the best. */
 #include "model/blocks/blocks.h"
 
 enum {
     MAX_WIDTH = 512,
+    MAX_UNWEIGHTED_HEADS = 4, /* what a GPU takes */
 };
 
 static const char *const KEYS[] = {
@@ -25,23 +26,15 @@ static bool is_configured(const Config *config)
     return !absent;
 }
 
-static void require(const Config *config, const char *key, int supported)
-{
-    int value = config_int(config, key, supported, 1, CONFIG_MAX_WIDTH);
-    if (value != supported) {
-        config_refuse(config, "%s is %d, but only %d is supported", key, value, supported);
-    }
-}
-
 IndexerSettings indexer_read(const Config *config, const RopeSettings *rope)
 {
     IndexerSettings settings = {0};
     if (!is_configured(config)) {
         return settings;
     }
-    require(config, "indexer_kv_heads", 1);
-    require(config, "indexer_compress_ratio", INDEX_GROUP);
-    settings.heads = config_int(config, "indexer_n_heads", 1, 1, INDEX_MAX_HEADS);
+    config_require_int(config, "indexer_kv_heads", 1);
+    config_require_int(config, "indexer_compress_ratio", INDEX_GROUP);
+    settings.heads = config_int(config, "indexer_n_heads", 1, 1, MAX_UNWEIGHTED_HEADS);
     settings.width = config_multiple(config, "indexer_head_dim", 128, MATRIX_ROW_UNIT, MAX_WIDTH);
     int positions = config_multiple(config, "indexer_budget", INDEX_GROUP, INDEX_GROUP,
                                     INDEX_MAX_BUDGET * INDEX_GROUP);
@@ -69,33 +62,35 @@ IndexerBlock indexer_declare(Blueprint *blueprint, const char *scope,
     IndexerBlock block = {.settings = *settings};
     block.query_norm =
         norm_declare(blueprint, VECTOR_INNER_NORM, scope, "indexer.q_layernorm", settings->width);
-    block.key_norm =
+    block.keys.shape = (PoolShape){.ratio = INDEX_GROUP, .width = settings->width};
+    block.keys.norm =
         norm_declare(blueprint, VECTOR_INNER_NORM, scope, "indexer.k_layernorm", settings->width);
     return block;
 }
 
+IndexerSettings weighted_indexer_read(const Config *config, int default_heads)
+{
+    return (IndexerSettings){
+        .heads = config_int(config, "index_n_heads", default_heads, 1, INDEX_MAX_HEADS),
+        .width = config_multiple(config, "index_head_dim", 128, MATRIX_ROW_UNIT, MAX_WIDTH),
+    };
+}
+
 void indexer_lay_out(IndexerBlock *block, const Spread *spread, StateLayout layout)
 {
-    int width = block->settings.width;
-    size_t key_bytes =
-        spread_page_bytes(spread, index_page_bytes(width, layout.device->cache_format));
-    size_t ring = ring_bytes(INDEX_GROUP - 1, width, layout.device->activation_format);
-    block->keys_offset = layout_take_page(layout, key_bytes);
-    block->ring_offset = layout_take_slot(layout, ring);
-    layout.sizes->cache_token += key_bytes / PAGE_TOKENS;
+    layout.sizes->cache_token +=
+        pool_lay_out(&block->keys, spread, layout.device->cache_format, layout);
     layout.sizes->sparse_positions = block->settings.budget * INDEX_GROUP;
 }
 
-Indexer indexer_describe(const IndexerBlock *block, const Pass *pass, Columns projected)
+Indexer indexer_describe(const IndexerBlock *block, const Pass *pass, const IndexerInputs *inputs)
 {
     return (Indexer){
         .heads = block->settings.heads,
-        .width = block->settings.width,
         .budget = block->settings.budget,
-        .projected = projected,
+        .queries = inputs->queries,
+        .weights = inputs->weights,
         .query_norm = vector_norm(block->query_norm),
-        .key_norm = vector_norm(block->key_norm),
-        .keys = pass_log(pass, block->keys_offset),
-        .ring = pass_slot(pass, block->ring_offset),
+        .keys = pool_describe(&block->keys, pass, inputs->keys, inputs->gates),
     };
 }

@@ -31,9 +31,11 @@ MlpWeights mlp_declare_weights(Blueprint *blueprint, const char *scope, MlpSetti
                   {.name = "up_proj", .rows = settings.width, .cut = cut}},
         .columns = blueprint->hidden,
         .gated = true,
+        .activation = settings.activation,
         .biased = settings.biased,
         .experts = experts,
         .stacked = "gate_up_proj",
+        .woven = experts > 0 && settings.biased,
     };
     WeightSpec down = {
         .role = WEIGHT_OUT,
@@ -44,6 +46,7 @@ MlpWeights mlp_declare_weights(Blueprint *blueprint, const char *scope, MlpSetti
         .biased = settings.biased,
         .experts = experts,
         .stacked = "down_proj",
+        .woven = gate_up.woven,
     };
     MlpWeights weights;
     weights.gate_up = parameters_add_weight(&blueprint->parameters, &gate_up);
@@ -71,6 +74,11 @@ void mlp_check_activation(const Config *config)
     if (strcmp(activation, "silu") != 0 && strcmp(activation, "swish") != 0) {
         config_refuse(config, "hidden_act is \"%s\", but only silu is supported", activation);
     }
+}
+
+float mlp_read_limit(const Config *config, float fallback)
+{
+    return config_float(config, "swiglu_limit", fallback, 1e-6, 1e30);
 }
 
 MlpSettings mlp_read(const Config *config, int default_width)

@@ -4,6 +4,8 @@ typedef struct {
     Ffn ffn;
     MoeSettings settings;
     const Weight *router;
+    const Vector *choice_bias;      /* or NULL */
+    const Vector *experts_by_token; /* or NULL */
     MlpWeights experts;
     MlpWeights shared; /* NULLs without a shared expert */
 } Moe;
@@ -14,10 +16,18 @@ static void run(const Ffn *ffn, const Pass *pass, Branch branch)
     MoeOp route = {
         .input = branch.input,
         .router = moe->router->matrix,
+        .router_bias = moe->router->bias,
+        .score = moe->settings.score,
+        .choice_bias = vector_values(moe->choice_bias),
+        .experts_by_token = vector_values(moe->experts_by_token),
+        .tokens = pass_log(pass, pass->token_log),
         .top_k = moe->settings.top_k,
         .renormalize = moe->settings.renormalize,
+        .weight_scale = moe->settings.weight_scale,
         .gate_up = moe->experts.gate_up->matrix,
         .down = moe->experts.down->matrix,
+        .gate_up_bias = moe->experts.gate_up->bias,
+        .down_bias = moe->experts.down->bias,
         .narrowing = moe->experts.gate_up->narrowing,
         .down_input_scales = moe->experts.down->input_scales,
         .output = branch.output,
@@ -31,19 +41,37 @@ static void run(const Ffn *ffn, const Pass *pass, Branch branch)
 
 static const FfnMethods METHODS = {.run = run};
 
+static void declare_router(Moe *moe, Blueprint *blueprint, const char *scope)
+{
+    Parameters *parameters = &blueprint->parameters;
+    const MoeSettings *settings = &moe->settings;
+    WeightSpec router = {
+        .role = WEIGHT_ROUTER,
+        .scope = scope,
+        .parts = {{.name = settings->router ? settings->router : "gate",
+                   .rows = settings->experts}},
+        .columns = blueprint->hidden,
+        .biased = settings->biased,
+    };
+    if (settings->shared_width > 0 && settings->score == SCORE_SOFTMAX) {
+        router.parts[1] = (WeightPart){.name = "shared_expert_gate", .rows = 1};
+    }
+    moe->router = parameters_add_weight(parameters, &router);
+    if (settings->listed_by_token) {
+        Vector *table = parameters_add_vector(parameters, VECTOR_EXPERTS, scope, "gate.tid2eid",
+                                              blueprint->vocabulary * settings->top_k);
+        table->lines = blueprint->vocabulary;
+        moe->experts_by_token = table;
+    } else if (settings->score != SCORE_SOFTMAX) {
+        moe->choice_bias = parameters_add_vector(parameters, VECTOR_BIAS, scope,
+                                                 "gate.e_score_correction_bias", settings->experts);
+    }
+}
+
 Ffn *moe_declare(Blueprint *blueprint, const Layer *layer, const MoeSettings *settings)
 {
     Parameters *parameters = &blueprint->parameters;
     const char *scope = parameters_name(parameters, layer->scope, "mlp");
-    WeightSpec router = {
-        .role = WEIGHT_ROUTER,
-        .scope = scope,
-        .parts = {{.name = "gate", .rows = settings->experts}},
-        .columns = blueprint->hidden,
-    };
-    if (settings->shared_width > 0) {
-        router.parts[1] = (WeightPart){.name = "shared_expert_gate", .rows = 1};
-    }
 
     /* Every rank routes, and has a part of every expert. The shared one runs within the same op, so
      * it goes only to ranks that have some of the others. */
@@ -53,15 +81,16 @@ Ffn *moe_declare(Blueprint *blueprint, const Layer *layer, const MoeSettings *se
     Moe *moe = arena_new(&parameters->arena, 1, sizeof *moe);
     moe->ffn.methods = &METHODS;
     moe->settings = *settings;
-    moe->router = parameters_add_weight(parameters, &router);
-    moe->experts =
-        mlp_declare_weights(blueprint, parameters_name(parameters, scope, "experts"),
-                            (MlpSettings){.width = settings->width}, settings->experts, seat);
+    declare_router(moe, blueprint, scope);
+    MlpSettings mlp = {settings->width, settings->biased, settings->activation};
+    moe->experts = mlp_declare_weights(blueprint, parameters_name(parameters, scope, "experts"),
+                                       mlp, settings->experts, seat);
     moe->ffn.has_no_output = weight_is_empty(moe->experts.down);
     if (settings->shared_width > 0) {
+        const char *name = settings->score == SCORE_SOFTMAX ? "shared_expert" : "shared_experts";
+        mlp.width = settings->shared_width;
         moe->shared =
-            mlp_declare_weights(blueprint, parameters_name(parameters, scope, "shared_expert"),
-                                (MlpSettings){.width = settings->shared_width}, 0, seat);
+            mlp_declare_weights(blueprint, parameters_name(parameters, scope, name), mlp, 0, seat);
     }
 
     blueprint->routed_layers++;
@@ -70,20 +99,17 @@ Ffn *moe_declare(Blueprint *blueprint, const Layer *layer, const MoeSettings *se
     return &moe->ffn;
 }
 
-MoeSettings moe_read(const Config *config, const MoeSettings *defaults)
+static MoeSettings read_sizes(const Config *config, const MoeSettings *defaults,
+                              const char *count_key, int least_experts)
 {
-    const char *count_key =
-        config_has(config, "num_local_experts") ? "num_local_experts" : "num_experts";
-    bool has_shared = defaults->shared_width > 0;
-    MoeSettings settings = {0};
+    count_key = config_has(config, "num_local_experts") ? "num_local_experts" : count_key;
+    MoeSettings settings = *defaults;
     settings.experts =
-        config_int(config, count_key, defaults->experts, has_shared ? 1 : 0, MOE_MAX_EXPERTS);
-    if (has_shared) {
-        settings.shared_width =
-            config_width(config, "shared_expert_intermediate_size", defaults->shared_width);
-    }
+        config_int(config, count_key, defaults->experts, least_experts, MOE_MAX_EXPERTS);
     settings.top_k = config_int(config, "num_experts_per_tok", defaults->top_k, 1, MOE_MAX_TOP_K);
-    settings.width = config_width(config, "moe_intermediate_size", defaults->width);
+    settings.width =
+        config_width(config, defaults->width_key ? defaults->width_key : "moe_intermediate_size",
+                     defaults->width);
     settings.renormalize = config_bool(config, "norm_topk_prob", defaults->renormalize);
     if (settings.experts > 0 && settings.top_k > settings.experts) {
         config_refuse(config, "num_experts_per_tok (%d) must not exceed %s (%d)", settings.top_k,
@@ -91,4 +117,39 @@ MoeSettings moe_read(const Config *config, const MoeSettings *defaults)
     }
     mlp_check_activation(config);
     return settings;
+}
+
+MoeSettings moe_read(const Config *config, const MoeSettings *defaults)
+{
+    bool has_shared = defaults->shared_width > 0;
+    MoeSettings settings =
+        read_sizes(config, defaults, "num_experts", has_shared || defaults->biased ? 1 : 0);
+    if (has_shared) {
+        settings.shared_width =
+            config_width(config, "shared_expert_intermediate_size", defaults->shared_width);
+    }
+    return settings;
+}
+
+MoeSettings scored_moe_read(const Config *config, const MoeSettings *defaults)
+{
+    MoeSettings settings = read_sizes(config, defaults, "n_routed_experts", 1);
+    int shared = defaults->shared_width > 0;
+    settings.shared_width =
+        settings.width * config_int(config, "n_shared_experts", shared, 0, MOE_MAX_TOP_K);
+    settings.weight_scale =
+        config_float(config, "routed_scaling_factor", defaults->weight_scale, 1e-6, 1e6);
+    config_require_string(config, "scoring_func",
+                          defaults->score == SCORE_SIGMOID ? "sigmoid" : "sqrtsoftplus");
+    config_require_string(config, "topk_method", "noaux_tc");
+    config_require_int(config, "n_group", 1);
+    return settings;
+}
+
+bool moe_is_in_layer(const Config *config, int layer, bool usually)
+{
+    static const char *const TYPES[] = {"dense", "sparse", NULL};
+    return config_has(config, "mlp_layer_types")
+               ? config_layer_kind(config, "mlp_layer_types", layer, TYPES) != 0
+               : usually;
 }

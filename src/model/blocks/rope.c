@@ -14,6 +14,7 @@ typedef struct {
     int original_positions; /* the context before it was stretched */
     int pairs;
     float *frequencies; /* [pairs] */
+    bool keeps_scale;   /* at 1, unless the settings give it */
     float scale;
     double max_positions;
 } Stretch;
@@ -105,7 +106,7 @@ static void stretch_yarn(Stretch *rope)
         float kept = 1 - fminf(fmaxf(((float)pair - (float)first) / ramp_length, 0), 1);
         rope->frequencies[pair] = frequency / factor * (1 - kept) + frequency * kept;
     }
-    rope->scale = yarn_scale(rope->settings, factor);
+    rope->scale = yarn_scale(rope->settings, rope->keeps_scale ? 1 : factor);
     rope->max_positions = (double)rope->original_positions * factor;
 }
 
@@ -196,12 +197,18 @@ static int read_width(const Config *settings, const Config *config, RopeDefaults
     return width;
 }
 
-RopeSettings rope_read(const Config *config, RopeDefaults defaults, Blueprint *blueprint)
+static bool is_empty(const Config *settings)
 {
-    Config settings = config_section(config, "rope_scaling");
-    if (!settings.json || json_object_object_length(settings.json) == 0) {
-        settings = config_section(config, "rope_parameters");
-    }
+    return !settings->json || json_object_object_length(settings->json) == 0;
+}
+
+/* `settings` holds the scaling, and maybe a theta. */
+static RopeSettings read_rope(const Config *config, Config settings, RopeDefaults defaults,
+                              Blueprint *blueprint)
+{
+    float theta = defaults.theta > 0 ? defaults.theta : 10000;
+    theta = defaults.theta_key ? config_float(config, defaults.theta_key, theta, 2, 1e30)
+                               : read_either(&settings, config, "rope_theta", theta, 2, 1e30);
     const Scaling *scaling = find_scaling(&settings);
     refuse_unknown_keys(&settings, scaling, defaults.rotary_share > 0);
     int width = read_width(&settings, config, defaults);
@@ -209,12 +216,13 @@ RopeSettings rope_read(const Config *config, RopeDefaults defaults, Blueprint *b
     Vector *frequencies = parameters_add_computed(&blueprint->parameters, width / 2);
     Stretch rope = {
         .settings = &settings,
-        .theta = read_either(&settings, config, "rope_theta", 10000, 2, 1e30),
+        .theta = theta,
         .original_positions =
             (int)read_either(config, &settings, "original_max_position_embeddings",
                              (float)blueprint->max_positions, 1, MODEL_MAX_POSITIONS),
         .pairs = frequencies->count,
         .frequencies = frequencies->computed,
+        .keeps_scale = defaults.shared_scaling == ROPE_SCALES_FREQUENCIES,
         .scale = 1,
         .max_positions = blueprint->max_positions,
     };
@@ -222,10 +230,36 @@ RopeSettings rope_read(const Config *config, RopeDefaults defaults, Blueprint *b
         double exponent = (float)pair / (float)rope.pairs;
         rope.frequencies[pair] = 1 / (float)pow(rope.theta, exponent);
     }
-    if (scaling->stretch) {
+    if (scaling->stretch && defaults.shared_scaling != ROPE_IGNORES_SCALING) {
         scaling->stretch(&rope);
     }
     int stretched = (int)fmin(rope.max_positions, MODEL_MAX_POSITIONS);
     blueprint->max_positions = MAX(blueprint->max_positions, stretched);
     return (RopeSettings){.frequencies = frequencies, .width = width, .scale = rope.scale};
+}
+
+RopeSettings rope_read(const Config *config, RopeDefaults defaults, Blueprint *blueprint)
+{
+    Config settings = config_section(config, "rope_scaling");
+    if (is_empty(&settings)) {
+        settings = config_section(config, "rope_parameters");
+    }
+    if (defaults.kind && config_has(&settings, defaults.kind)) {
+        settings = config_section(&settings, defaults.kind);
+        defaults.theta_key = config_has(&settings, "rope_theta") ? NULL : defaults.theta_key;
+        defaults.shared_scaling = ROPE_SCALES;
+    }
+    Error unused;
+    Json *usual =
+        defaults.scaling && !settings.json ? config_parse(defaults.scaling, &unused) : NULL;
+    settings.json = usual ? usual : settings.json;
+    RopeSettings rope = read_rope(config, settings, defaults, blueprint);
+    json_object_put(usual);
+    return rope;
+}
+
+Rope rope_describe(const RopeSettings *settings)
+{
+    return (Rope){settings->frequencies->values, settings->width, settings->scale,
+                  settings->trailing};
 }

@@ -34,7 +34,9 @@ void trunk_declare_bare(const Config *config, const TrunkDefaults *defaults, Blu
         config_int(config, "num_hidden_layers", defaults->layers, 1, MODEL_MAX_LAYERS);
     blueprint->max_positions = config_int(config, "max_position_embeddings",
                                           defaults->max_positions, 1, MODEL_MAX_POSITIONS);
-    blueprint->norm_epsilon = config_float(config, "rms_norm_eps", 1e-6F, 1e-30, 1);
+    blueprint->norm_epsilon =
+        config_float(config, "rms_norm_eps",
+                     defaults->norm_epsilon > 0 ? defaults->norm_epsilon : 1e-6F, 1e-30, 1);
     blueprint->zero_centered_norms = defaults->zero_centered_norms;
 
     blueprint->embedding = declare_table(blueprint, WEIGHT_EMBEDDING, "model.embed_tokens");

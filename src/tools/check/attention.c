@@ -10,11 +10,12 @@ enum {
     FREQUENCIES = 2,
     INDEX_QUERY_NORM = 3,
     INDEX_KEY_NORM = 4,
+    SINK_SCORES = 5,
     FOREIGN_COLUMNS = 16, /* after the values of a gated case */
     EDGE_OCTAVES = 5,     /* edges at multiples of 64, 128 and so on */
 };
 
-#define ROPE_BASE 1e4F
+#define VALUE_SCALE 0.707F
 #define PARTIAL_ROPE_SCALE 1.15F
 /* Scores this far apart let a few positions decide a row, so that losing one of them shows. */
 #define SCORE_DEVIATION 1.5F
@@ -27,9 +28,11 @@ typedef enum {
     APART = 1 << 2, /* the indexer's columns are in rows of their own */
     /* Its keys are neither normed nor turned, or two right results could round apart. */
     FP8 = 1 << 3,
+    SINKS = 1 << 4,
+    SCALED = 1 << 5, /* values */
 } Feature;
 
-static const char *const feature_names[] = {"norms", "gates", "apart", "fp8"};
+static const char *const feature_names[] = {"norms", "gates", "apart", "fp8", "sinks", "scaled"};
 
 typedef struct {
     CheckSize size;
@@ -39,56 +42,70 @@ typedef struct {
     const Contexts *contexts;
     int index_heads;
     int budget;
+    int window;
 } AttentionCase;
 
 static const AttentionCase dense_cases[] = {
-    {CHECK_SMALL, {2, 2, 64}, 0, 64, .contexts = &contexts_brief},
-    {CHECK_SMALL, {3, 1, 128}, NORMED, 64, .contexts = &contexts_brief},
-    {CHECK_MEDIUM, {2, 2, 128}, NORMED, 128, .contexts = &contexts_edges},
-    {CHECK_MEDIUM, {4, 2, 128}, NORMED, 128, .contexts = &contexts_edges},
-    {CHECK_MEDIUM, {9, 3, 64}, 0, 64, .contexts = &contexts_edges},
-    {CHECK_MEDIUM, {8, 1, 128}, 0, 32, .contexts = &contexts_edges},
-    {CHECK_MEDIUM, {16, 1, 64}, NORMED, 32, .contexts = &contexts_edges},
-    {CHECK_MEDIUM, {8, 2, 64}, NORMED, 64, .contexts = &contexts_crowd},
-    {CHECK_MEDIUM, {3, 1, 64}, 0, 64, .contexts = &contexts_hundreds},
-    {CHECK_MEDIUM, {1, 1, 64}, NORMED, 64, .contexts = &contexts_thousands},
-    {CHECK_LARGE, {16, 2, 128}, NORMED, 128, .contexts = &contexts_hundreds},
-    {CHECK_LARGE, {2, 1, 128}, NORMED, 128, .contexts = &contexts_thousands},
-    {CHECK_LARGE, {1, 1, 64}, 0, 64, .contexts = &contexts_one_longest},
-    {CHECK_HUGE, {32, 4, 128}, NORMED, 128, .contexts = &contexts_crowd},
-    {CHECK_HUGE, {16, 1, 128}, 0, 128, .contexts = &contexts_thousands},
-    {CHECK_HUGE, {6, 2, 64}, 0, 64, .contexts = &contexts_longer},
-    {CHECK_HUGE, {8, 1, 128}, NORMED, 128, .contexts = &contexts_longest},
-    {CHECK_SMALL, {2, 1, 64}, GATED, 32, .contexts = &contexts_brief_turns},
-    {CHECK_MEDIUM, {4, 2, 128}, NORMED, 128, .contexts = &contexts_turns},
-    {CHECK_MEDIUM, {8, 1, 256}, NORMED | GATED, 64, .contexts = &contexts_brief_turns},
-    {CHECK_LARGE, {12, 1, 256}, NORMED | GATED, 64, .contexts = &contexts_turns},
-    {CHECK_HUGE, {16, 2, 256}, NORMED | GATED, 64, .contexts = &contexts_edges},
-    {CHECK_HUGE, {24, 2, 256}, NORMED | GATED, 64, .contexts = &contexts_long_turns},
-    {CHECK_HUGE, {4, 1, 256}, GATED, 64, .contexts = &contexts_thousands_in_turns},
-    {CHECK_HUGE, {3, 3, 256}, 0, 256, .contexts = &contexts_crowd},
-    {CHECK_SMALL, {2, 1, 64}, FP8, 64, .contexts = &contexts_brief_turns},
-    {CHECK_MEDIUM, {4, 2, 128}, FP8 | GATED, 128, .contexts = &contexts_edges},
-    {CHECK_HUGE, {3, 1, 128}, FP8, 128, .contexts = &contexts_longer},
-    {CHECK_HUGE, {12, 1, 256}, FP8 | GATED, 64, .contexts = &contexts_long_turns},
+    {CHECK_SMALL, {2, 2, 64, 64}, 0, 64, .contexts = &contexts_brief},
+    {CHECK_SMALL, {3, 1, 128, 128}, NORMED, 64, .contexts = &contexts_brief},
+    {CHECK_MEDIUM, {2, 2, 128, 128}, NORMED, 128, .contexts = &contexts_edges},
+    {CHECK_MEDIUM, {4, 2, 128, 128}, NORMED, 128, .contexts = &contexts_edges},
+    {CHECK_MEDIUM, {9, 3, 64, 64}, 0, 64, .contexts = &contexts_edges},
+    {CHECK_MEDIUM, {8, 1, 128, 128}, 0, 32, .contexts = &contexts_edges},
+    {CHECK_MEDIUM, {16, 1, 64, 64}, NORMED, 32, .contexts = &contexts_edges},
+    {CHECK_MEDIUM, {8, 2, 64, 64}, NORMED, 64, .contexts = &contexts_crowd},
+    {CHECK_MEDIUM, {3, 1, 64, 64}, 0, 64, .contexts = &contexts_hundreds},
+    {CHECK_MEDIUM, {1, 1, 64, 64}, NORMED, 64, .contexts = &contexts_thousands},
+    {CHECK_LARGE, {16, 2, 128, 128}, NORMED, 128, .contexts = &contexts_hundreds},
+    {CHECK_LARGE, {2, 1, 128, 128}, NORMED, 128, .contexts = &contexts_thousands},
+    {CHECK_LARGE, {1, 1, 64, 64}, 0, 64, .contexts = &contexts_one_longest},
+    {CHECK_HUGE, {32, 4, 128, 128}, NORMED, 128, .contexts = &contexts_crowd},
+    {CHECK_HUGE, {16, 1, 128, 128}, 0, 128, .contexts = &contexts_thousands},
+    {CHECK_HUGE, {6, 2, 64, 64}, 0, 64, .contexts = &contexts_longer},
+    {CHECK_HUGE, {8, 1, 128, 128}, NORMED, 128, .contexts = &contexts_longest},
+    {CHECK_SMALL, {2, 1, 64, 64}, GATED, 32, .contexts = &contexts_brief_turns},
+    {CHECK_MEDIUM, {4, 2, 128, 128}, NORMED, 128, .contexts = &contexts_turns},
+    {CHECK_MEDIUM, {8, 1, 256, 256}, NORMED | GATED, 64, .contexts = &contexts_brief_turns},
+    {CHECK_LARGE, {12, 1, 256, 256}, NORMED | GATED, 64, .contexts = &contexts_turns},
+    {CHECK_HUGE, {16, 2, 256, 256}, NORMED | GATED, 64, .contexts = &contexts_edges},
+    {CHECK_HUGE, {24, 2, 256, 256}, NORMED | GATED, 64, .contexts = &contexts_long_turns},
+    {CHECK_HUGE, {4, 1, 256, 256}, GATED, 64, .contexts = &contexts_thousands_in_turns},
+    {CHECK_HUGE, {3, 3, 256, 256}, 0, 256, .contexts = &contexts_crowd},
+    {CHECK_SMALL, {2, 1, 64, 64}, FP8, 64, .contexts = &contexts_brief_turns},
+    {CHECK_MEDIUM, {4, 2, 128, 128}, FP8 | GATED, 128, .contexts = &contexts_edges},
+    {CHECK_HUGE, {3, 1, 128, 128}, FP8, 128, .contexts = &contexts_longer},
+    {CHECK_HUGE, {12, 1, 256, 256}, FP8 | GATED, 64, .contexts = &contexts_long_turns},
+    {CHECK_SMALL, {2, 1, 64, 64}, SINKS, 64, &contexts_brief_turns, .window = 7},
+    {CHECK_MEDIUM, {8, 2, 64, 64}, SINKS, 64, .contexts = &contexts_edges},
+    {CHECK_MEDIUM, {2, 2, 64, 64}, NORMED, 32, &contexts_turns, .window = 1},
+    {CHECK_MEDIUM, {8, 1, 64, 64}, SINKS, 64, &contexts_long_turns, .window = 128},
+    {CHECK_MEDIUM, {4, 2, 192, 128}, SCALED, 64, .contexts = &contexts_edges},
+    {CHECK_MEDIUM, {4, 2, 192, 128}, SINKS | FP8, 64, &contexts_turns, .window = 20},
+    {CHECK_LARGE, {16, 2, 192, 128}, SINKS | SCALED, 64, &contexts_hundreds, .window = 128},
 };
 
 static const AttentionCase sparse_cases[] = {
-    {CHECK_SMALL, {2, 1, 64}, GATED, 32, &contexts_brief_turns, 4, 2},
-    {CHECK_MEDIUM, {4, 2, 64}, NORMED | APART, 64, &contexts_turns, 1, 2},
-    {CHECK_MEDIUM, {3, 1, 128}, GATED, 64, &contexts_turns, 4, 16},
-    {CHECK_MEDIUM, {4, 1, 64}, APART, 32, &contexts_long_turns, 1, 16},
-    {CHECK_LARGE, {12, 1, 256}, NORMED | GATED, 64, &contexts_brief_turns, 4, 2},
-    {CHECK_LARGE, {2, 1, 64}, 0, 64, &contexts_thousands_in_turns, 4, 512},
-    {CHECK_HUGE, {24, 2, 256}, NORMED | GATED, 64, &contexts_long_turns, 4, 16},
-    {CHECK_HUGE, {8, 1, 256}, NORMED | GATED, 64, &contexts_thousands_in_turns, 4, 512},
-    {CHECK_HUGE, {4, 2, 128}, NORMED, 64, &contexts_thousands, 1, 512},
-    {CHECK_HUGE, {16, 1, 128}, GATED | APART, 64, &contexts_crowd, 2, 16},
-    {CHECK_HUGE, {4, 1, 64}, GATED, 64, &contexts_one_longest, 4, 512},
-    {CHECK_HUGE, {4, 1, 64}, 0, 32, &contexts_one_longest, 3, 16},
-    {CHECK_MEDIUM, {4, 2, 64}, FP8, 64, &contexts_turns, 2, 16},
-    {CHECK_HUGE, {3, 1, 128}, FP8, 128, &contexts_turns, 4, 16},
-    {CHECK_HUGE, {4, 2, 256}, FP8 | GATED, 64, &contexts_long_turns, 4, 80},
+    {CHECK_SMALL, {2, 1, 64, 64}, GATED, 32, &contexts_brief_turns, 4, .budget = 2},
+    {CHECK_MEDIUM, {4, 2, 64, 64}, NORMED | APART, 64, &contexts_turns, 1, .budget = 2},
+    {CHECK_MEDIUM, {3, 1, 128, 128}, GATED, 64, &contexts_turns, 4, .budget = 16},
+    {CHECK_MEDIUM, {4, 1, 64, 64}, APART, 32, &contexts_long_turns, 1, .budget = 16},
+    {CHECK_LARGE, {12, 1, 256, 256}, NORMED | GATED, 64, &contexts_brief_turns, 4, .budget = 2},
+    {CHECK_LARGE, {2, 1, 64, 64}, 0, 64, &contexts_thousands_in_turns, 4, .budget = 512},
+    {CHECK_HUGE, {24, 2, 256, 256}, NORMED | GATED, 64, &contexts_long_turns, 4, .budget = 16},
+    {CHECK_HUGE,
+     {8, 1, 256, 256},
+     NORMED | GATED,
+     64,
+     &contexts_thousands_in_turns,
+     4,
+     .budget = 512},
+    {CHECK_HUGE, {4, 2, 128, 128}, NORMED, 64, &contexts_thousands, 1, .budget = 512},
+    {CHECK_HUGE, {16, 1, 128, 128}, GATED | APART, 64, &contexts_crowd, 2, .budget = 16},
+    {CHECK_HUGE, {4, 1, 64, 64}, GATED, 64, &contexts_one_longest, 4, .budget = 512},
+    {CHECK_HUGE, {4, 1, 64, 64}, 0, 32, &contexts_one_longest, 3, .budget = 16},
+    {CHECK_MEDIUM, {4, 2, 64, 64}, FP8, 64, &contexts_turns, 2, .budget = 16},
+    {CHECK_HUGE, {3, 1, 128, 128}, FP8, 128, &contexts_turns, 4, .budget = 16},
+    {CHECK_HUGE, {4, 2, 256, 256}, FP8 | GATED, 64, &contexts_long_turns, 4, .budget = 80},
 };
 
 static bool describe(Trial *trial, const AttentionCase *recipe)
@@ -103,6 +120,14 @@ static bool describe(Trial *trial, const AttentionCase *recipe)
         buffer_printf(&trial->name, "attention %d/%d heads of %d, rope %d", shape.heads,
                       shape.kv_heads, shape.head_width, recipe->rope_width);
     }
+    if (shape.value_width != shape.head_width) {
+        buffer_printf(&trial->name, ", values %d", shape.value_width);
+    }
+    if (recipe->window > 0) {
+        buffer_printf(&trial->name, ", window %d", recipe->window);
+    }
+    trial->lacks_gpu_kernels = shape.value_width != shape.head_width || recipe->window > 0 ||
+                               (recipe->features & (SINKS | SCALED));
     trial_name_features(trial, recipe->features, feature_names);
     buffer_printf(&trial->name, ", %s", recipe->contexts->name);
     return true;
@@ -129,20 +154,31 @@ static int query_column(const AttentionCase *recipe, int head)
 static int qkv_width(const AttentionCase *recipe)
 {
     AttentionShape shape = recipe->shape;
-    return query_column(recipe, shape.heads) + 2 * shape.kv_heads * shape.head_width +
+    return query_column(recipe, shape.heads) + attention_cached_width(shape) +
            (recipe->features & GATED ? FOREIGN_COLUMNS : 0);
 }
 
 static Rope make_rope(const AttentionCase *recipe, const float *frequencies)
 {
     bool scaled = recipe->rope_width < recipe->shape.head_width && !(recipe->features & FP8);
-    return (Rope){frequencies, recipe->rope_width, scaled ? PARTIAL_ROPE_SCALE : 1.0F};
+    return (Rope){frequencies, recipe->rope_width, .scale = scaled ? PARTIAL_ROPE_SCALE : 1.0F};
 }
 
 /* The largest keys saturate, and the smallest values are subnormal. */
 static CacheScales cache_scales(const AttentionCase *recipe)
 {
     return recipe->features & FP8 ? (CacheScales){.key = 0.0035F, .value = 3.0F} : (CacheScales){0};
+}
+
+static Indexer make_indexer(const AttentionCase *recipe, const float *query_norm,
+                            const float *key_norm)
+{
+    return (Indexer){
+        .heads = recipe->index_heads,
+        .budget = recipe->budget,
+        .query_norm = {query_norm, TRIAL_EPSILON},
+        .keys = {{INDEX_GROUP, .width = INDEXER_WIDTH}, .norm = {key_norm, TRIAL_EPSILON}},
+    };
 }
 
 static AttentionOp make_op(const Operands *operands)
@@ -156,23 +192,21 @@ static AttentionOp make_op(const Operands *operands)
         .key_norm = trial_norm_of(operands, KEY_NORM),
         .rope = make_rope(recipe, operands->vectors[FREQUENCIES]),
         .softmax_scale = SCORE_DEVIATION / sqrtf((float)recipe->shape.head_width),
+        .value_scale = recipe->features & SCALED ? VALUE_SCALE : 0.0F,
+        .sinks = operands->vectors[SINK_SCORES],
         .cache = operands->logs[0],
+        .window = recipe->window,
+        .window_ring = operands->states[0],
         .cache_scales = cache_scales(recipe),
         .output = operands->outputs[0],
     };
     if (recipe->index_heads > 0) {
-        op.indexer = (Indexer){
-            .heads = recipe->index_heads,
-            .width = INDEXER_WIDTH,
-            .budget = recipe->budget,
-            .projected = recipe->features & APART
-                             ? trial_columns(operands->inputs[1], 0)
-                             : trial_columns(operands->inputs[0], qkv_width(recipe)),
-            .query_norm = trial_norm_of(operands, INDEX_QUERY_NORM),
-            .key_norm = trial_norm_of(operands, INDEX_KEY_NORM),
-            .keys = operands->logs[1],
-            .ring = operands->states[0],
-        };
+        bool apart = recipe->features & APART;
+        op.indexer = make_indexer(recipe, operands->vectors[INDEX_QUERY_NORM],
+                                  operands->vectors[INDEX_KEY_NORM]);
+        indexer_place(&op.indexer, operands->inputs[apart ? 1 : 0], apart ? 0 : qkv_width(recipe));
+        op.indexer.keys.rows = operands->logs[1];
+        op.indexer.keys.ring = operands->states[0];
     }
     return op;
 }
@@ -197,10 +231,14 @@ static StateSizes state_sizes(const Trial *trial, const Device *device)
 {
     const AttentionCase *recipe = trial->recipe;
     Format format = attention_cache_format(device, cache_scales(recipe));
+    if (recipe->window > 0) {
+        return (StateSizes){.slot = {window_bytes(recipe->shape, recipe->window, format)}};
+    }
     StateSizes sizes = {.page = {attention_page_bytes(recipe->shape, format)}};
     if (recipe->index_heads > 0) {
-        sizes.page[1] = index_page_bytes(INDEXER_WIDTH, device->cache_format);
-        sizes.slot[0] = ring_bytes(INDEX_GROUP - 1, INDEXER_WIDTH, device->activation_format);
+        PoolShape keys = make_indexer(recipe, NULL, NULL).keys.shape;
+        sizes.page[1] = pool_page_bytes(keys, device->cache_format);
+        sizes.slot[0] = pool_ring_bytes(keys, device->activation_format);
     }
     return sizes;
 }
@@ -258,6 +296,9 @@ static void lean_queries(Trial *trial, const TrialSequence *sequence, const Cut 
         Cut cut = cuts ? cuts[row] : (Cut){CUT_NONE, CUT_NONE};
         for (int head = 0; !trial->rows[row].skipped && head < shape.heads; head++) {
             int target = choose_target(&trial->random, position, cut, head);
+            if (recipe->window > 0 && position >= recipe->window && target != position) {
+                target = position - recipe->window + (position + head) % 2; /* just out, or in */
+            }
             float *query = trial_row(&trial->inputs[0], row) + query_column(recipe, head);
             const float *keys = trial_row(&trial->inputs[0], sequence->first_row + target) +
                                 query_column(recipe, shape.heads);
@@ -294,12 +335,10 @@ static const Cut *fill_indexer(Trial *trial, const AttentionCase *recipe)
     trial->vectors[INDEX_QUERY_NORM] = trial_norm(trial, INDEXER_WIDTH);
     trial->vectors[INDEX_KEY_NORM] = trial_norm(trial, INDEXER_WIDTH);
     IndexerInputs inputs = {
-        .heads = recipe->index_heads,
-        .budget = recipe->budget,
+        .indexer = make_indexer(recipe, trial->vectors[INDEX_QUERY_NORM].values,
+                                trial->vectors[INDEX_KEY_NORM].values),
         .rows = &trial->inputs[apart ? 1 : 0],
         .first_column = apart ? 0 : qkv_width(recipe),
-        .query_norm = {trial->vectors[INDEX_QUERY_NORM].values, TRIAL_EPSILON},
-        .key_norm = {trial->vectors[INDEX_KEY_NORM].values, TRIAL_EPSILON},
         .rope = make_rope(recipe, trial->vectors[FREQUENCIES].values),
     };
     return indexer_fill(trial, &inputs);
@@ -317,17 +356,20 @@ static void build(Trial *trial)
         trial->inputs[recipe->features & APART ? 1 : 0].width +=
             (recipe->index_heads + 1) * INDEXER_WIDTH;
     }
-    trial->outputs[0].width = shape.heads * shape.head_width;
+    trial->outputs[0].width = shape.heads * shape.value_width;
     fill_qkv(trial, recipe);
     if (recipe->features & NORMED) {
         trial->vectors[QUERY_NORM] = trial_norm(trial, shape.head_width);
         trial->vectors[KEY_NORM] = trial_norm(trial, shape.head_width);
     }
-    TrialVector frequencies = trial_vector(trial, recipe->rope_width / 2, 0.0F, 0.0F);
-    for (int i = 0; !(recipe->features & FP8) && i < frequencies.count; i++) {
-        frequencies.values[i] = powf(ROPE_BASE, -(float)i / (float)frequencies.count);
+    TrialVector frequencies = trial_frequencies(trial, recipe->rope_width);
+    if (recipe->features & FP8) {
+        memset(frequencies.values, 0, frequencies.count * sizeof *frequencies.values);
     }
     trial->vectors[FREQUENCIES] = frequencies;
+    if (recipe->features & SINKS) {
+        trial->vectors[SINK_SCORES] = trial_sinks(trial, shape.heads);
+    }
     const Cut *cuts = recipe->index_heads > 0 ? fill_indexer(trial, recipe) : NULL;
     for (int i = 0; i < trial->sequence_count; i++) {
         lean_queries(trial, &trial->sequences[i], cuts);

@@ -11,8 +11,8 @@ enum {
 };
 
 static const Suite *const suites[] = {
-    &linear_suite, &attention_suite, &moe_suite,    &sample_suite, &sparse_suite,
-    &delta_suite,  &mix_suite,       &inject_suite, &lookup_suite,
+    &linear_suite, &attention_suite, &moe_suite,    &sample_suite, &sparse_suite, &delta_suite,
+    &mix_suite,    &inject_suite,    &lookup_suite, &latent_suite, &hyper_suite,
 };
 
 /* Subjects */
@@ -128,6 +128,7 @@ static bool can_narrow(Device *device, int bits)
 static bool can_run(const CheckSubject *subject, const Trial *trial)
 {
     return trial->size <= subject->largest &&
+           !(trial->lacks_gpu_kernels && subject->devices[0]->kind == DEVICE_CUDA) &&
            can_narrow(subject->devices[0], trial->narrowing_bits);
 }
 
@@ -176,7 +177,7 @@ static bool keep_named(Cases *cases, const char *only, Error *error)
         }
         ok = found || error_set(error, ERROR_INVALID,
                                 "no case has \"%s\" in its name: try linear, attention, sparse, "
-                                "delta, mix, inject, moe, embed, lookup or sample",
+                                "latent, delta, mix, hyper, inject, moe, embed, lookup or sample",
                                 name);
     }
     size_t kept = 0;

@@ -13,7 +13,8 @@ enum {
 };
 
 #define KEY_SPREAD 0.1F /* of correlated keys around what they have in common */
-#define SPIKE 100.0F    /* a decay whose exponential FP32 cannot hold */
+#define DECAY_FLOOR (-5.0F)
+#define SPIKE 100.0F /* a decay whose exponential FP32 cannot hold */
 
 typedef enum {
     SIGMOID = 1 << 0,
@@ -21,9 +22,11 @@ typedef enum {
     STRONG = 1 << 2,     /* a few rows' decays, multiplied, are less than FP32 can hold */
     CORRELATED = 1 << 3, /* keys, with betas near 1: the worst case for a chunked solver */
     APART = 1 << 4,      /* betas and decays are in rows of their own */
+    FLOORED = 1 << 5,
 } Feature;
 
-static const char *const feature_names[] = {"sigmoid", "weak", "strong", "correlated", "apart"};
+static const char *const feature_names[] = {"sigmoid",    "weak",  "strong",
+                                            "correlated", "apart", "floor"};
 
 typedef struct {
     CheckSize size;
@@ -33,18 +36,21 @@ typedef struct {
 } DeltaCase;
 
 static const DeltaCase cases[] = {
-    {CHECK_SMALL, {1, 1, 128, 128, 4}, 0, &contexts_brief_turns},
-    {CHECK_MEDIUM, {1, 3, 128, 128, 4}, SIGMOID | APART, &contexts_turns},
-    {CHECK_MEDIUM, {2, 2, 128, 128, 4}, STRONG, &contexts_brief_turns},
-    {CHECK_MEDIUM, {1, 1, 128, 128, 4}, WEAK | CORRELATED, &contexts_long_turns},
-    {CHECK_LARGE, {2, 6, 128, 128, 4}, SIGMOID, &contexts_brief},
-    {CHECK_HUGE, {2, 2, 128, 128, 4}, 0, &contexts_edges},
-    {CHECK_HUGE, {2, 6, 128, 128, 4}, WEAK, &contexts_long_turns},
-    {CHECK_HUGE, {1, 3, 128, 128, 4}, SIGMOID | STRONG, &contexts_long_turns},
-    {CHECK_HUGE, {2, 4, 128, 128, 4}, CORRELATED, &contexts_crowd},
-    {CHECK_HUGE, {16, 48, 128, 128, 4}, SIGMOID, &contexts_brief_turns},
-    {CHECK_HUGE, {16, 16, 128, 128, 4}, APART, &contexts_turns},
-    {CHECK_HUGE, {1, 2, 128, 128, 4}, WEAK, &contexts_thousands},
+    {CHECK_SMALL, {1, 1, 128, 128, .taps = 4}, 0, &contexts_brief_turns},
+    {CHECK_MEDIUM, {1, 3, 128, 128, .taps = 4}, SIGMOID | APART, &contexts_turns},
+    {CHECK_MEDIUM, {2, 2, 128, 128, .taps = 4}, STRONG, &contexts_brief_turns},
+    {CHECK_MEDIUM, {1, 1, 128, 128, .taps = 4}, WEAK | CORRELATED, &contexts_long_turns},
+    {CHECK_LARGE, {2, 6, 128, 128, .taps = 4}, SIGMOID, &contexts_brief},
+    {CHECK_HUGE, {2, 2, 128, 128, .taps = 4}, 0, &contexts_edges},
+    {CHECK_HUGE, {2, 6, 128, 128, .taps = 4}, WEAK, &contexts_long_turns},
+    {CHECK_HUGE, {1, 3, 128, 128, .taps = 4}, SIGMOID | STRONG, &contexts_long_turns},
+    {CHECK_HUGE, {2, 4, 128, 128, .taps = 4}, CORRELATED, &contexts_crowd},
+    {CHECK_HUGE, {16, 48, 128, 128, .taps = 4}, SIGMOID, &contexts_brief_turns},
+    {CHECK_HUGE, {16, 16, 128, 128, .taps = 4}, APART, &contexts_turns},
+    {CHECK_HUGE, {1, 2, 128, 128, .taps = 4}, WEAK, &contexts_thousands},
+    {CHECK_SMALL, {1, 1, 128, 128, 4, true}, SIGMOID | FLOORED, &contexts_brief_turns},
+    {CHECK_MEDIUM, {2, 2, 128, 128, 4, true}, APART | STRONG, &contexts_turns},
+    {CHECK_LARGE, {3, 3, 128, 128, 4, true}, SIGMOID | APART | FLOORED, &contexts_long_turns},
 };
 
 static bool describe(Trial *trial, int index)
@@ -57,6 +63,10 @@ static bool describe(Trial *trial, int index)
     trial->size = recipe->size;
     buffer_printf(&trial->name, "delta %d/%d heads", recipe->shape.value_heads,
                   recipe->shape.key_heads);
+    if (recipe->shape.decays_by_channel) {
+        buffer_append_text(&trial->name, " by channel");
+        trial->lacks_gpu_kernels = true;
+    }
     trial_name_features(trial, recipe->features, feature_names);
     buffer_printf(&trial->name, ", %s", recipe->contexts->name);
     return true;
@@ -69,7 +79,8 @@ typedef struct {
     int small_input;  /* which input has the next two */
     int beta;
     int decay;
-    int small_columns; /* of each of them */
+    int decays;
+    int small_columns; /* of both */
 } Layout;
 
 static Layout layout_of(const DeltaCase *recipe)
@@ -78,9 +89,11 @@ static Layout layout_of(const DeltaCase *recipe)
     Layout layout = {.gate = delta_channels(shape)};
     layout.wide_columns = layout.gate + shape.value_heads * shape.value_width;
     layout.small_input = recipe->features & APART ? 1 : 0;
-    layout.small_columns = ROUND_UP(shape.value_heads, MATRIX_ROW_UNIT);
+    int beta_columns = ROUND_UP(shape.value_heads, MATRIX_ROW_UNIT);
+    layout.decays = shape.value_heads * delta_decay_count(shape);
+    layout.small_columns = beta_columns + ROUND_UP(layout.decays, MATRIX_ROW_UNIT);
     layout.beta = recipe->features & APART ? 0 : layout.wide_columns;
-    layout.decay = layout.beta + layout.small_columns;
+    layout.decay = layout.beta + beta_columns;
     return layout;
 }
 
@@ -98,6 +111,7 @@ static void run(Device *device, const void *context)
         .convolution = operands->vectors[CONVOLUTION],
         .decay_rate = operands->vectors[DECAY_RATE],
         .decay_bias = operands->vectors[DECAY_BIAS],
+        .decay_floor = recipe->features & FLOORED ? DECAY_FLOOR : 0.0F,
         .norm = trial_norm_of(operands, NORM_WEIGHT),
         .gate_kind = recipe->features & SIGMOID ? GATE_SIGMOID : GATE_SILU,
         .state = operands->states[0],
@@ -130,7 +144,10 @@ static void fill_row(Trial *trial, int row, const float *common_keys)
     for (int head = 0; head < recipe->shape.value_heads; head++) {
         bool spike = (recipe->features & STRONG) && random_below(&trial->random, SPIKE_ODDS) == 0;
         small[layout.beta + head] = trial_round(trial_normal(trial) + (correlated ? 3.0F : 0.0F));
-        small[layout.decay + head] = spike ? SPIKE : trial_round(2.0F * trial_normal(trial));
+        int count = delta_decay_count(recipe->shape);
+        for (int i = head * count; i < (head + 1) * count; i++) {
+            small[layout.decay + i] = spike ? SPIKE : trial_round(2.0F * trial_normal(trial));
+        }
     }
 }
 
@@ -141,7 +158,7 @@ static TrialVector make_decay_rates(Trial *trial, const DeltaCase *recipe)
     for (int head = 0; head < rates.count; head++) {
         if (recipe->features & WEAK) {
             rates.values[head] *= 1e-4F;
-        } else {
+        } else if (!(recipe->features & FLOORED)) {
             rates.values[head] *= recipe->features & STRONG ? 16.0F : mixed[head % COUNT_OF(mixed)];
         }
     }
@@ -163,11 +180,14 @@ static void build(Trial *trial)
         memcpy(weights, weights + key_columns, key_columns * sizeof *weights);
     }
     trial->vectors[DECAY_RATE] = make_decay_rates(trial, recipe);
-    trial->vectors[DECAY_BIAS] = trial_vector(trial, shape.value_heads, 0.0F, 1.5F);
+    /* Under a floor, channels then remember from less than one position to hundreds. */
+    trial->vectors[DECAY_BIAS] = recipe->features & FLOORED
+                                     ? trial_vector(trial, layout.decays, -5.0F, 5.0F)
+                                     : trial_vector(trial, layout.decays, 0.0F, 1.5F);
     trial->vectors[NORM_WEIGHT] = trial_norm(trial, shape.value_width);
 
     trial->inputs[0].width = layout.wide_columns;
-    trial->inputs[layout.small_input].width += 2 * layout.small_columns;
+    trial->inputs[layout.small_input].width += layout.small_columns;
     for (int i = 0; i <= layout.small_input; i++) {
         trial_poison_rows(trial, &trial->inputs[i]);
     }

@@ -33,11 +33,46 @@ typedef struct {
     Standing *standings;
 } Author;
 
-static float *columns_at(const Author *author, int position, int head)
+static int first_key_column(const Indexer *indexer)
+{
+    return indexer->heads * INDEXER_WIDTH;
+}
+
+static int first_weight_column(const Indexer *indexer)
+{
+    return first_key_column(indexer) + pool_ring_width(indexer->keys.shape);
+}
+
+int indexer_columns(const Indexer *indexer)
+{
+    return first_weight_column(indexer) +
+           (indexer->keys.shape.gated ? ROUND_UP(indexer->heads, MATRIX_ROW_UNIT) : 0);
+}
+
+void indexer_place(Indexer *indexer, Rows rows, int first_column)
+{
+    int keys = first_column + first_key_column(indexer);
+    indexer->queries = trial_columns(rows, first_column);
+    indexer->keys.values = trial_columns(rows, keys);
+    if (indexer->keys.shape.gated) {
+        indexer->keys.gates = trial_columns(rows, keys + pool_source_width(indexer->keys.shape));
+        indexer->weights = trial_columns(rows, first_column + first_weight_column(indexer));
+    }
+}
+
+static float *columns_at(const Author *author, int position, int column)
 {
     const IndexerInputs *inputs = author->inputs;
     return trial_row(inputs->rows, author->sequence->first_row + position) + inputs->first_column +
-           head * INDEXER_WIDTH;
+           column;
+}
+
+/* NULL if it has none. */
+static float *weights_at(const Author *author, int position)
+{
+    const Indexer *indexer = &author->inputs->indexer;
+    return indexer->keys.shape.gated ? columns_at(author, position, first_weight_column(indexer))
+                                     : NULL;
 }
 
 /* Leaning is along the channels that RoPE leaves alone. Heads differ in size, which norms undo. */
@@ -56,7 +91,7 @@ static float choose_size(const Author *author)
 
 static float choose_key_lean(const Author *author, int group, int *contenders_left)
 {
-    if (author->inputs->budget <= LARGEST_OPEN_BUDGET) {
+    if (author->inputs->indexer.budget <= LARGEST_OPEN_BUDGET) {
         return 0.0F;
     }
     int last = author->sequence->length / INDEX_GROUP * CONTENDERS_BY_PERCENT / 100;
@@ -69,30 +104,42 @@ static float choose_key_lean(const Author *author, int group, int *contenders_le
 
 static void fill_keys(const Author *author)
 {
-    const IndexerInputs *inputs = author->inputs;
-    int contenders_left = inputs->budget + SPARE_CONTENDERS;
-    for (int first = 0; first < author->sequence->length; first += INDEX_GROUP) {
-        float *key = author->keys[first / INDEX_GROUP];
-        float lean = choose_key_lean(author, first / INDEX_GROUP, &contenders_left);
-        float size = choose_size(author);
-        for (int position = first; position < MIN(first + INDEX_GROUP, author->sequence->length);
-             position++) {
-            float *raw = columns_at(author, position, inputs->heads);
-            fill_head(author, raw, sqrtf(INDEX_GROUP), lean, size);
-            for (int i = 0; i < INDEXER_WIDTH; i++) {
-                key[i] += raw[i] / INDEX_GROUP;
-            }
+    const Indexer *indexer = &author->inputs->indexer;
+    int length = author->sequence->length;
+    int width = pool_source_width(indexer->keys.shape);
+    Ring kept = {.rows = length, .width = pool_ring_width(indexer->keys.shape)};
+    kept.values = arena_new(&author->trial->arena, (size_t)length * kept.width, sizeof(float));
+    int contenders_left = indexer->budget + SPARE_CONTENDERS;
+    float lean = 0.0F;
+    float size = 0.0F;
+    for (int position = 0; position < length; position++) {
+        if (position % INDEX_GROUP == 0) {
+            lean = choose_key_lean(author, position / INDEX_GROUP, &contenders_left);
+            size = choose_size(author);
         }
-        reference_prepare_head(key, INDEXER_WIDTH, inputs->key_norm, inputs->rope, first);
+        float *raw = columns_at(author, position, first_key_column(indexer));
+        for (int at = 0; at < width; at += INDEXER_WIDTH) {
+            fill_head(author, raw + at, sqrtf(INDEX_GROUP), lean, size);
+        }
+        trial_fill(author->trial, raw + width, kept.width - width, 1.0F);
+        reference_pool_keep(&indexer->keys, raw, raw + width, ring_row(kept, position));
+        if ((position + 1) % INDEX_GROUP == 0) {
+            reference_pool_group(&indexer->keys, author->inputs->rope, kept, position,
+                                 author->keys[position / INDEX_GROUP]);
+        }
     }
 }
 
 static void fill_queries(const Author *author, int position, bool silent)
 {
-    float lean = author->inputs->budget <= LARGEST_OPEN_BUDGET ? 0.0F : 1.0F;
-    for (int head = 0; head < author->inputs->heads; head++) {
-        fill_head(author, columns_at(author, position, head), 1.0F, lean,
-                  silent ? 0.0F : choose_size(author));
+    const Indexer *indexer = &author->inputs->indexer;
+    float lean = indexer->budget <= LARGEST_OPEN_BUDGET ? 0.0F : 1.0F;
+    for (int head = 0; head < indexer->heads; head++) {
+        float size = silent ? 0.0F : indexer->query_norm.weight ? choose_size(author) : 1.0F;
+        fill_head(author, columns_at(author, position, head * INDEXER_WIDTH), 1.0F, lean, size);
+    }
+    if (weights_at(author, position)) {
+        trial_fill(author->trial, weights_at(author, position), indexer->heads, 1.0F);
     }
 }
 
@@ -109,34 +156,38 @@ static int best_first(const void *left, const void *right)
 static void rank_groups(const Author *author, int position, int count)
 {
     const IndexerInputs *inputs = author->inputs;
+    const float *weights = weights_at(author, position);
     float queries[INDEX_MAX_HEADS][INDEXER_WIDTH];
-    for (int head = 0; head < inputs->heads; head++) {
-        memcpy(queries[head], columns_at(author, position, head), sizeof queries[head]);
-        reference_prepare_head(queries[head], INDEXER_WIDTH, inputs->query_norm, inputs->rope,
-                               position);
+    for (int head = 0; head < inputs->indexer.heads; head++) {
+        memcpy(queries[head], columns_at(author, position, head * INDEXER_WIDTH),
+               sizeof queries[head]);
+        reference_prepare_head(queries[head], INDEXER_WIDTH, inputs->indexer.query_norm,
+                               inputs->rope, position);
     }
     for (int group = 0; group < count; group++) {
         double score = 0.0;
-        int counting_heads = 0;
-        for (int head = 0; head < inputs->heads; head++) {
+        double variance = 0.0; /* in that of one product */
+        for (int head = 0; head < inputs->indexer.heads; head++) {
             double product = reference_dot(queries[head], author->keys[group], INDEXER_WIDTH);
-            score += fmax(product, 0.0);
-            counting_heads += product > -PRODUCT_ERROR;
+            double weight = weights ? weights[head] : 1.0;
+            score += weight * fmax(product, 0.0);
+            variance += product > -PRODUCT_ERROR ? weight * weight : 0.0;
         }
-        author->standings[group] = (Standing){group, score, PRODUCT_ERROR * sqrt(counting_heads)};
+        author->standings[group] = (Standing){group, score, PRODUCT_ERROR * sqrt(variance)};
     }
     qsort(author->standings, count, sizeof *author->standings, best_first);
 }
 
 /* Whether the worst chosen group at its lowest still beats the best other at its highest. */
-static bool cut_is_clear(const Standing *standings, int count, int budget)
+static bool cut_is_clear(const Standing *standings, int count, const Indexer *indexer)
 {
+    double lowest = indexer->keys.shape.gated ? -INFINITY : 0.0;
     Standing worst_in = {.score = INFINITY};
     Standing best_out = {.score = -INFINITY};
     for (int place = 0; place < count; place++) {
         Standing moved = standings[place];
-        if (place < budget) {
-            moved.score = fmax(moved.score - moved.error, 0.0);
+        if (place < indexer->budget) {
+            moved.score = fmax(moved.score - moved.error, lowest);
             worst_in = best_first(&moved, &worst_in) > 0 ? moved : worst_in;
         } else {
             moved.score += moved.error;
@@ -148,7 +199,7 @@ static bool cut_is_clear(const Standing *standings, int count, int budget)
 
 static Cut draw_row(const Author *author, int position)
 {
-    int budget = author->inputs->budget;
+    int budget = author->inputs->indexer.budget;
     int groups = (position + 1) / INDEX_GROUP;
     bool silent = random_below(&author->trial->random, SILENT_ROW_ODDS) == 0;
     fill_queries(author, position, silent);
@@ -159,7 +210,8 @@ static Cut draw_row(const Author *author, int position)
         return (Cut){budget - 1, budget};
     }
     rank_groups(author, position, groups);
-    for (int draws = 1; !cut_is_clear(author->standings, groups, budget); draws++) {
+    for (int draws = 1; !cut_is_clear(author->standings, groups, &author->inputs->indexer);
+         draws++) {
         assert(draws < MAX_DRAWS);
         fill_queries(author, position, false);
         rank_groups(author, position, groups);

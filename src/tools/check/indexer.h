@@ -8,15 +8,18 @@ enum {
     CUT_NONE = -1,
 };
 
-/* The pointers are to host memory. */
+/* An indexer's columns are [queries | raw keys], and with gates then [gates | weights]. */
+int indexer_columns(const Indexer *indexer);
+
+/* Points it at them. */
+void indexer_place(Indexer *indexer, Rows rows, int first_column);
+
+/* The pointers are to host memory. With gates, the budget must be small. */
 typedef struct {
-    int heads;
-    int budget;
+    Indexer indexer; /* its settings and vectors */
+    Rope rope;
     const TrialRows *rows;
     int first_column;
-    Norm query_norm;
-    Norm key_norm;
-    Rope rope;
 } IndexerInputs;
 
 /* The groups on either side of a row's budget; CUT_NONE if it reads all, or is skipped. */
@@ -25,5 +28,5 @@ typedef struct {
     int first_out;
 } Cut;
 
-/* Fills the queries and raw keys. Returns a cut for each of the trial's rows. */
+/* Fills an indexer's columns. Returns a cut for each of the trial's rows. */
 const Cut *indexer_fill(Trial *trial, const IndexerInputs *inputs);

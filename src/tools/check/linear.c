@@ -6,6 +6,7 @@ enum {
     BIAS = 1,
     PROMPT_SAMPLE_STRIDE = 50,
     PADDING_ROWS = 13,
+    FOREIGN_COLUMNS = 16, /* after the groups */
 };
 
 typedef enum {
@@ -29,6 +30,8 @@ typedef struct {
     unsigned features;
     int band;   /* for trial_matrix() */
     int stride; /* for trial_skip_rows() */
+    int groups;
+    Activation activation;
 } LinearCase;
 
 static const LinearCase cases[] = {
@@ -52,12 +55,13 @@ static const LinearCase cases[] = {
     {CHECK_HUGE, 12288, {200}, ADDED | NORMED, .band = 4, .stride = 11},
 };
 
-/* They have no norm, so that every device rounds the very same numbers. */
+/* These run in one format. Those that narrow have no norm, so that every device rounds the very
+ * same numbers. */
 static const struct {
     int bits;
     Format format;
     LinearCase recipe;
-} narrow_cases[] = {
+} single_cases[] = {
     {8, FORMAT_MXFP4, {CHECK_SMALL, 64, {37}, ADDED | BIASED, .band = 0}},
     {8, FORMAT_NVFP4, {CHECK_MEDIUM, 192, {16, 32, 16}, TO_F32 | PADDED, .band = 0, .stride = 3}},
     {8,
@@ -65,6 +69,13 @@ static const struct {
      {CHECK_LARGE, 2112, {144, 144}, GATED, .band = TRIAL_ALL_BANDS, .stride = 19}},
     {4, FORMAT_NVFP4, {CHECK_SMALL, 64, {37}, ADDED | BIASED, .band = 0}},
     {4, FORMAT_NVFP4, {CHECK_LARGE, 576, {144, 144}, GATED, .band = TRIAL_ALL_BANDS, .stride = 7}},
+    {0, FORMAT_BF16, {CHECK_SMALL, 64, {48}, 0, .groups = 3}},
+    {0, FORMAT_NVFP4, {CHECK_MEDIUM, 128, {80, 80}, BIASED, .groups = 2}},
+    {0, FORMAT_FP8, {CHECK_LARGE, 256, {1024}, 0, .stride = 5, .groups = 8}},
+    {0, FORMAT_MXFP4, {CHECK_SMALL, 64, {64, 64}, GATED, .activation = {.limit = 1.0F}}},
+    {0,
+     FORMAT_BF16,
+     {CHECK_MEDIUM, 128, {80, 80}, GATED | BIASED, .activation = {1.5F, 1.702F, 1}}},
 };
 
 /* The larger a case, the fewer of a list's formats it runs in. A case's data follow from its place,
@@ -87,6 +98,7 @@ static MatrixShape shape_of(const Trial *trial)
         .experts = 1,
         .columns = recipe->columns,
         .gated = recipe->features & GATED,
+        .activation = recipe->activation,
     };
     for (int part = 0; part < MATRIX_MAX_PARTS && recipe->part_rows[part] > 0; part++) {
         shape.part_rows[shape.part_count++] = recipe->part_rows[part];
@@ -107,12 +119,12 @@ static bool find_case(Trial *trial, int index)
             index -= count;
         }
     }
-    if (index >= (int)COUNT_OF(narrow_cases)) {
+    if (index >= (int)COUNT_OF(single_cases)) {
         return false;
     }
-    trial->recipe = &narrow_cases[index].recipe;
-    trial->variant = narrow_cases[index].format;
-    trial->narrowing_bits = narrow_cases[index].bits;
+    trial->recipe = &single_cases[index].recipe;
+    trial->variant = single_cases[index].format;
+    trial->narrowing_bits = single_cases[index].bits;
     return true;
 }
 
@@ -130,6 +142,13 @@ static bool describe(Trial *trial, int index)
         buffer_printf(&trial->name, "%s%d", part > 0 ? "+" : "", shape.part_rows[part]);
     }
     trial_name_features(trial, recipe->features, feature_names);
+    if (recipe->groups > 0) {
+        buffer_printf(&trial->name, ", %d groups", recipe->groups);
+    }
+    if (recipe->activation.limit > 0) {
+        buffer_append_text(&trial->name, ", limit");
+    }
+    trial->lacks_gpu_kernels = recipe->groups > 0 || recipe->activation.limit > 0;
     if (trial->narrowing_bits) {
         buffer_printf(&trial->name, ", prefill %d", trial->narrowing_bits);
     }
@@ -147,6 +166,7 @@ static void run(Device *device, const void *context)
         .output = {operands->outputs[0], recipe->features & ADDED},
         .samples_only = recipe->features & SAMPLES,
         .narrowing = {operands->trial->narrowing_bits, TRIAL_INPUT_SCALE},
+        .groups = recipe->groups,
     };
     device->ops->linear(device, &op);
 }
@@ -185,7 +205,9 @@ static void build(Trial *trial)
         trial->vectors[BIAS] = trial_vector(trial, matrix_rows(&shape), 0.0F, 1.0F);
     }
 
-    trial->inputs[0] = (TrialRows){.width = shape.columns, .float32 = recipe->features & NORMED};
+    int width =
+        recipe->groups > 0 ? recipe->groups * shape.columns + FOREIGN_COLUMNS : shape.columns;
+    trial->inputs[0] = (TrialRows){.width = width, .float32 = recipe->features & NORMED};
     if (recipe->features & NORMED) {
         trial->vectors[NORM_WEIGHT] = trial_norm(trial, shape.columns);
         trial_fill_unnormed_rows(trial, &trial->inputs[0]);

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "kernels/reference/reference.h"
 #include "tools/check/trial.h"
 
 enum {
@@ -13,11 +14,19 @@ enum {
     SHARED_DOWN = 4,
     NORM_WEIGHT = 0,
     DOWN_INPUT_SCALES = 1,
+    ROUTER_BIAS = 2,
+    GATE_UP_BIAS = 3,
+    DOWN_BIAS = 4,
+    CHOICE_BIAS = 5,
+    EXPERTS_BY_TOKEN = 6,
+    VOCABULARY = 50,
     MAX_DRAWS = 10000,
 };
 
 #define ROUTER_GAIN 1.5F
 #define LOGIT_MARGIN 0.08F
+#define STEEPEST_SCORE 0.32F /* of those that are not a softmax, against the logit */
+#define WEIGHT_SCALE 2.5F
 #define FAVOUR 3.0F
 #define RESIDUAL_DEVIATION 0.1F /* about the size of what is added to it */
 
@@ -31,10 +40,16 @@ typedef enum {
     PREFILL_8 = 1 << 6,
     PREFILL_4 = 1 << 7,
     COMPRESSED = 1 << 8, /* the routed experts' scales */
+    BIASED = 1 << 9,     /* with the activation of gpt-oss, and a low limit */
+    /* These two scale the weights, and give a shared expert no gate. */
+    SIGMOID = 1 << 10,
+    ROOT_SOFTPLUS = 1 << 11,
+    LISTED = 1 << 12,
 } Feature;
 
 static const char *const feature_names[] = {
-    "renorm", "add", "same", "ties", "twice", "no norm", "prefill 8", "prefill 4", "csf",
+    "renorm",    "add", "same", "ties",    "twice",         "no norm", "prefill 8",
+    "prefill 4", "csf", "bias", "sigmoid", "root softplus", "listed",
 };
 
 typedef struct {
@@ -90,6 +105,14 @@ static const MoeCase cases[] = {
     {CHECK_HUGE, FORMAT_MXFP4, FORMAT_BF16, 6, 2, 320, 192, .features = COMPRESSED | PREFILL_8},
     {CHECK_HUGE, FORMAT_NVFP4, FORMAT_BF16, 6, 3, 320, 192,
      .features = UNNORMED | COMPRESSED | PREFILL_4},
+    {CHECK_SMALL, FORMAT_MXFP4, FORMAT_BF16, 8, 3, 64, 64, .features = RENORMALIZED | BIASED},
+    {CHECK_MEDIUM, FORMAT_MXFP4, FORMAT_F32, 20, 4, 128, 64, .features = ADDED | SIGMOID},
+    {CHECK_MEDIUM, FORMAT_NVFP4, FORMAT_BF16, 18, 2, 64, 128, RENORMALIZED | UNNORMED | SIGMOID, 64,
+     FORMAT_BF16},
+    {CHECK_MEDIUM, FORMAT_BF16, FORMAT_BF16, 32, 6, 64, 64, RENORMALIZED | UNNORMED | ROOT_SOFTPLUS,
+     64, FORMAT_FP8},
+    {CHECK_SMALL, FORMAT_MXFP4, FORMAT_BF16, 8, 3, 64, 64,
+     .features = RENORMALIZED | UNNORMED | ROOT_SOFTPLUS | LISTED},
 };
 
 static bool describe(Trial *trial, int index)
@@ -102,6 +125,7 @@ static bool describe(Trial *trial, int index)
     trial->size = recipe->size;
     buffer_printf(&trial->name, "moe %s top %d of %d, %d by %d", format_name(recipe->format),
                   recipe->top_k, recipe->experts, recipe->width, recipe->hidden);
+    trial->lacks_gpu_kernels = recipe->features & (BIASED | SIGMOID | ROOT_SOFTPLUS);
     trial_name_features(trial, recipe->features, feature_names);
     if (recipe->shared_hidden > 0) {
         buffer_printf(&trial->name, ", shared %s", format_name(recipe->shared_format));
@@ -112,6 +136,14 @@ static bool describe(Trial *trial, int index)
     return true;
 }
 
+static ScoreKind score_kind(const MoeCase *recipe)
+{
+    if (recipe->features & SIGMOID) {
+        return SCORE_SIGMOID;
+    }
+    return recipe->features & ROOT_SOFTPLUS ? SCORE_ROOT_SOFTPLUS : SCORE_SOFTMAX;
+}
+
 static void run(Device *device, const void *context)
 {
     const Operands *operands = context;
@@ -119,7 +151,15 @@ static void run(Device *device, const void *context)
     MoeOp op = {
         .input = {operands->inputs[0], trial_norm_of(operands, NORM_WEIGHT)},
         .router = operands->matrices[ROUTER],
+        .router_bias = operands->vectors[ROUTER_BIAS],
+        .score = score_kind(recipe),
+        .choice_bias = operands->vectors[CHOICE_BIAS],
+        .experts_by_token = operands->vectors[EXPERTS_BY_TOKEN],
+        .tokens = operands->logs[0],
         .top_k = recipe->top_k,
+        .weight_scale = score_kind(recipe) == SCORE_SOFTMAX ? 0.0F : WEIGHT_SCALE,
+        .gate_up_bias = operands->vectors[GATE_UP_BIAS],
+        .down_bias = operands->vectors[DOWN_BIAS],
         .renormalize = recipe->features & RENORMALIZED,
         .gate_up = operands->matrices[GATE_UP],
         .down = operands->matrices[DOWN],
@@ -129,6 +169,9 @@ static void run(Device *device, const void *context)
         .narrowing = {operands->trial->narrowing_bits, TRIAL_INPUT_SCALE},
         .down_input_scales = operands->vectors[DOWN_INPUT_SCALES],
     };
+    if (recipe->features & LISTED) {
+        device->ops->embed(device, &(EmbedOp){.tokens = op.tokens});
+    }
     device->ops->moe(device, &op);
     if (recipe->features & TWICE) {
         device->ops->moe(device, &op);
@@ -138,9 +181,13 @@ static void run(Device *device, const void *context)
 /* `matrices` takes the gated matrix, then the one down. */
 static void make_experts(Trial *trial, TrialMatrix *matrices, Format format, int count, int hidden)
 {
-    int width = ((const MoeCase *)trial->recipe)->width;
+    const MoeCase *recipe = trial->recipe;
+    int width = recipe->width;
     MatrixShape gate_up = {format, count, width, 2, {hidden, hidden}, .gated = true};
     MatrixShape down = {format, count, hidden, 1, {width}, .gated = false};
+    if (recipe->features & BIASED) {
+        gate_up.activation = (Activation){1.5F, 1.702F, 1.0F};
+    }
     matrices[0] = trial_matrix(trial, gate_up, 1.0F, 0);
     matrices[1] = trial_matrix(trial, down, 1.0F, 3);
 }
@@ -149,7 +196,8 @@ static void make_matrices(Trial *trial, const MoeCase *recipe)
 {
     MatrixShape router = {recipe->router_format, 1, recipe->width, 1, {recipe->experts},
                           .gated = false};
-    if (recipe->shared_hidden > 0) {
+    bool has_gate = recipe->shared_hidden > 0 && score_kind(recipe) == SCORE_SOFTMAX;
+    if (has_gate) {
         router.part_rows[0] = ROUND_UP(recipe->experts, MATRIX_ROW_UNIT);
         router.part_rows[router.part_count++] = MATRIX_ROW_UNIT;
     }
@@ -159,9 +207,11 @@ static void make_matrices(Trial *trial, const MoeCase *recipe)
         trial_give_bases(trial, &trial->matrices[GATE_UP]);
         trial_give_bases(trial, &trial->matrices[DOWN]);
     }
-    if (recipe->shared_hidden > 0) {
+    if (has_gate) {
         trial->matrices[ROUTER].parts[0].rows = recipe->experts;
         trial->matrices[ROUTER].parts[1].rows = 1;
+    }
+    if (recipe->shared_hidden > 0) {
         make_experts(trial, &trial->matrices[SHARED_GATE_UP], recipe->shared_format, 1,
                      recipe->shared_hidden);
     }
@@ -171,6 +221,36 @@ static void make_matrices(Trial *trial, const MoeCase *recipe)
         size_t half =
             format_value_bytes(router.format, (size_t)recipe->experts / 2 * recipe->width);
         memcpy(values + half, values, half);
+    }
+}
+
+/* A token may list an expert twice. */
+static void list_experts(Trial *trial, const MoeCase *recipe)
+{
+    TrialVector table = trial_vector(trial, VOCABULARY * recipe->top_k, 0.0F, 0.0F);
+    for (int i = 0; i < table.count; i++) {
+        table.values[i] = (float)random_below(&trial->random, recipe->experts);
+    }
+    for (int row = 0; row < trial->row_count; row++) {
+        trial->rows[row].token = (int32_t)random_below(&trial->random, VOCABULARY);
+    }
+    trial->vectors[EXPERTS_BY_TOKEN] = table;
+    trial->state_sizes = trial_token_log_sizes;
+}
+
+static void make_vectors(Trial *trial, const MoeCase *recipe)
+{
+    TrialVector *vectors = trial->vectors;
+    if (recipe->features & BIASED) {
+        vectors[ROUTER_BIAS] = trial_vector(trial, recipe->experts, 0.0F, 1.0F);
+        vectors[GATE_UP_BIAS] =
+            trial_vector(trial, recipe->experts * 2 * recipe->hidden, 0.0F, 1.0F);
+        vectors[DOWN_BIAS] = trial_vector(trial, recipe->experts * recipe->width, 0.0F, 1.0F);
+    }
+    if (recipe->features & LISTED) {
+        list_experts(trial, recipe);
+    } else if (score_kind(recipe) != SCORE_SOFTMAX) {
+        vectors[CHOICE_BIAS] = trial_vector(trial, recipe->experts, 0.0F, 0.3F);
     }
 }
 
@@ -204,15 +284,30 @@ static int descending(const void *left, const void *right)
            (*(const float *)left > *(const float *)right);
 }
 
-static bool routes_clearly(const MoeCase *recipe, const float *router, const float *input)
+/* What an expert is chosen by. An error in the logit moves it no further than the logit. */
+static float standing(const Trial *trial, int expert, float logit)
 {
+    const float *router_bias = trial->vectors[ROUTER_BIAS].values;
+    const float *choice_bias = trial->vectors[CHOICE_BIAS].values;
+    logit += router_bias ? router_bias[expert] : 0.0F;
+    if (!choice_bias) {
+        return logit;
+    }
+    double score = score_kind(trial->recipe) == SCORE_SIGMOID ? reference_sigmoid(logit)
+                                                              : sqrt(reference_softplus(logit));
+    return ((float)score + choice_bias[expert]) / STEEPEST_SCORE;
+}
+
+static bool routes_clearly(const Trial *trial, const float *router, const float *input)
+{
+    const MoeCase *recipe = trial->recipe;
     int width = recipe->width;
     float logits[MOE_MAX_EXPERTS];
     float size =
         recipe->features & UNNORMED ? 1.0F : sqrtf(dot(input, input, width) / (float)width);
     float least_favoured = INFINITY;
     for (int expert = 0; expert < recipe->experts; expert++) {
-        logits[expert] = dot(router + expert * width, input, width) / size;
+        logits[expert] = standing(trial, expert, dot(router + expert * width, input, width) / size);
         if (expert >= recipe->experts - recipe->top_k) {
             least_favoured = fminf(least_favoured, logits[expert]);
         }
@@ -246,7 +341,7 @@ static void draw_row(Trial *trial, const float *router, int row)
                 input[i] += FAVOUR * router[expert * width + i];
             }
         }
-    } while (!routes_clearly(recipe, router, input));
+    } while (!routes_clearly(trial, router, input));
     /* The norm undoes this. */
     for (int i = 0; !(recipe->features & UNNORMED) && i < width; i++) {
         input[i] *= (float)(1 + row % 7);
@@ -258,6 +353,7 @@ static void build(Trial *trial)
     const MoeCase *recipe = trial->recipe;
     trial_set_mixed_steps(trial);
     make_matrices(trial, recipe);
+    make_vectors(trial, recipe);
     bool normed = !(recipe->features & UNNORMED);
     if (normed) {
         trial->vectors[NORM_WEIGHT] = trial_norm(trial, recipe->width);

@@ -11,7 +11,10 @@ enum {
 Pool pool_layout(const char *noun, const size_t sizes[TRIAL_MAX_SHARES])
 {
     Pool pool = {.noun = noun};
-    for (int i = 0; i < TRIAL_MAX_SHARES && sizes[i] > 0; i++) {
+    for (int i = 0; i < TRIAL_MAX_SHARES; i++) {
+        if (sizes[i] == 0) {
+            continue;
+        }
         pool.sizes[i] = sizes[i];
         pool.starts[i] = MAX(pool.stride, GUARD_BYTES);
         pool.stride = pool.starts[i] + ROUND_UP(sizes[i], GUARD_BYTES) + GUARD_BYTES;

@@ -1,9 +1,9 @@
-/* The cases of the ops on a residual of several streams: mix and inject. */
+/* The cases of the ops on a residual of several streams: mix, hyper and inject. */
 #include <math.h>
 
 #include "tools/check/contexts.h"
 
-/* What both have: outputs first, then an input. */
+/* What all have: outputs first, then an input. */
 enum {
     STREAMS = 0,
     GATES = 1,
@@ -148,6 +148,94 @@ static void build_mix(Trial *trial)
 }
 
 const Suite mix_suite = {describe_mix, build_mix};
+
+/* Hyper */
+
+enum {
+    MIXING = 3,
+    HYPER_BIAS = 1,
+    HYPER_SCALES = 2,
+};
+
+#define HYPER_EPSILON 1e-3F /* large enough to count */
+
+typedef struct {
+    CheckSize size;
+    StreamsShape streams;
+    Format format;
+    int parts; /* of the projection: 3, 1 that only reads, or 0 */
+    int rounds;
+} HyperCase;
+
+static const HyperCase hyper_cases[] = {
+    {CHECK_SMALL, {4, 64, FOLD_UPDATE}, FORMAT_F32, 3, 20},
+    {CHECK_MEDIUM, {4, 128, FOLD_START}, FORMAT_BF16, 3, 2},
+    {CHECK_MEDIUM, {3, 192, FOLD_UPDATE}, FORMAT_BF16, 3, 1},
+    {CHECK_MEDIUM, {4, 64, FOLD_UPDATE}, FORMAT_F32, 1, 20},
+    {CHECK_MEDIUM, {2, 64, FOLD_UPDATE}, FORMAT_F32, 0, 20},
+    {CHECK_LARGE, {4, 1024, FOLD_UPDATE}, FORMAT_BF16, 3, 20},
+};
+
+static bool describe_hyper(Trial *trial, int index)
+{
+    if (index >= (int)COUNT_OF(hyper_cases)) {
+        return false;
+    }
+    const HyperCase *recipe = &hyper_cases[index];
+    trial->recipe = recipe;
+    trial->size = recipe->size;
+    trial->lacks_gpu_kernels = true;
+    name_streams(trial, "hyper", recipe->streams);
+    if (recipe->parts == 3) {
+        buffer_printf(&trial->name, ", %s, %d rounds", format_name(recipe->format), recipe->rounds);
+    } else {
+        buffer_append_text(&trial->name, recipe->parts == 1 ? ", last" : ", mean");
+    }
+    return true;
+}
+
+static void run_hyper(Device *device, const void *context)
+{
+    const Operands *operands = context;
+    const HyperCase *recipe = operands->trial->recipe;
+    HyperOp op = {
+        .streams = streams_of(operands, recipe->streams),
+        .mixing = operands->outputs[MIXING].data,
+        .projection = operands->matrices[0],
+        .bias = operands->vectors[HYPER_BIAS],
+        .scales = operands->vectors[HYPER_SCALES],
+        .epsilon = HYPER_EPSILON,
+        .rounds = recipe->rounds,
+        .norm = trial_norm_of(operands, MIX_NORM),
+        .output = operands->outputs[MIXED],
+    };
+    device->ops->hyper(device, &op);
+}
+
+static void build_hyper(Trial *trial)
+{
+    const HyperCase *recipe = trial->recipe;
+    StreamsShape shape = recipe->streams;
+    trial_set_mixed_steps(trial);
+    fill_streams(trial, shape, true);
+    trial->outputs[MIXED].width = shape.width;
+    trial->outputs[MIXING] = (TrialRows){"rows of mixing", HYPER_MIXING_WIDTH, .float32 = true};
+    trial->outputs[MIXING].values =
+        trial_vector(trial, trial->row_count * HYPER_MIXING_WIDTH, 0.3F, 0.3F).values;
+    trial->vectors[MIX_NORM] = trial_norm(trial, shape.width);
+    if (recipe->parts > 0) {
+        int rows = recipe->parts == 3 ? (2 + shape.count) * shape.count : shape.count;
+        MatrixShape projection = {recipe->format, 1, shape.count * shape.width, 1,
+                                  .part_rows = {rows}};
+        trial->matrices[0] = trial_matrix(trial, projection, 1.0F, 0);
+        trial->vectors[HYPER_BIAS] = trial_vector(trial, rows, 0.0F, 1.0F);
+        trial->vectors[HYPER_SCALES] = trial_vector(trial, recipe->parts, 1.0F, 0.7F);
+    }
+    trial->run = run_hyper;
+    trial->tolerance = (Tolerance){.float32 = 2e-5, .rounded = 4e-2};
+}
+
+const Suite hyper_suite = {describe_hyper, build_hyper};
 
 /* Inject */
 

@@ -182,6 +182,21 @@ TrialVector trial_norm(Trial *trial, int count)
     return trial_vector(trial, count, 1.0F, 0.5F);
 }
 
+TrialVector trial_frequencies(Trial *trial, int width)
+{
+    const float base = 1e4F;
+    TrialVector frequencies = trial_vector(trial, width / 2, 0.0F, 0.0F);
+    for (int i = 0; i < frequencies.count; i++) {
+        frequencies.values[i] = powf(base, -(float)i / (float)frequencies.count);
+    }
+    return frequencies;
+}
+
+TrialVector trial_sinks(Trial *trial, int heads)
+{
+    return trial_vector(trial, heads, 3.0F, 2.0F);
+}
+
 Norm trial_norm_of(const Operands *operands, int vector)
 {
     return (Norm){operands->vectors[vector], TRIAL_EPSILON};

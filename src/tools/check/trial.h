@@ -11,9 +11,9 @@
 
 enum {
     TRIAL_MAX_MATRICES = 5,
-    TRIAL_MAX_VECTORS = 5,
-    TRIAL_MAX_ROWS = 3,   /* inputs, and outputs */
-    TRIAL_MAX_SHARES = 2, /* of a page, and of a slot */
+    TRIAL_MAX_VECTORS = 9,
+    TRIAL_MAX_ROWS = 4,   /* inputs, and outputs */
+    TRIAL_MAX_SHARES = 3, /* of a page, and of a slot */
     TRIAL_POISON = 0xFF,  /* bytes that make NaN in every format: reading them shows */
     TRIAL_NO_SAMPLE = -1,
     TRIAL_SCALE_BANDS = 8, /* of NVFP4 scale bytes, two octaves each */
@@ -90,6 +90,7 @@ struct Trial {
     Buffer name;
     CheckSize size;
     int narrowing_bits;
+    bool lacks_gpu_kernels;
     const void *recipe; /* the line of the op's table of cases */
     int variant;        /* such as the format, where a line stands for several cases */
     Arena arena;        /* owns all the arrays */
@@ -128,8 +129,10 @@ typedef struct {
 extern const Suite linear_suite;
 extern const Suite attention_suite;
 extern const Suite sparse_suite;
+extern const Suite latent_suite;
 extern const Suite delta_suite;
 extern const Suite mix_suite;
+extern const Suite hyper_suite;
 extern const Suite inject_suite;
 extern const Suite lookup_suite;
 extern const Suite moe_suite;
@@ -195,6 +198,12 @@ TrialVector trial_vector(Trial *trial, int count, float middle, float spread);
 /* The weights of a norm. */
 TrialVector trial_norm(Trial *trial, int count);
 Norm trial_norm_of(const Operands *operands, int vector);
+
+/* Of RoPE over so many channels. */
+TrialVector trial_frequencies(Trial *trial, int width);
+
+/* They take a fair part of a softmax over a few dozen scores. */
+TrialVector trial_sinks(Trial *trial, int heads);
 
 /* Inputs of deviation 1 give outputs of about deviation `gain`. Each part of each expert takes its
  * NVFP4 scales from the next band, starting at `band`, and a global scale to make up for it. */

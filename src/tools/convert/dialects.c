@@ -72,7 +72,10 @@ static void append_regex(Json *list, const char *scope, const char *name)
 static void append_experts(Json *list, const Plan *plan, const Weight *weight, int part)
 {
     char *scope = checkpoint_stored_name(plan->reader->checkpoint, weight->spec.scope);
-    append_regex(list, scope, weight->spec.parts[part].name);
+    char *module = checkpoint_stored_name(plan->reader->checkpoint,
+                                          weight_module(weight, (PartIndex){0, part}).text);
+    append_regex(list, scope, strrchr(module, '.') + 1);
+    free(module);
     free(scope);
 }
 

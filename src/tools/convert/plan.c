@@ -15,7 +15,7 @@ static StoredMatrix source_of(const Plan *plan, const Weight *weight, PartIndex 
 {
     StoredMatrix source;
     Error error;
-    bool found = reader_find_part(plan->reader, weight, index, &source, &error);
+    bool found = reader_find_rows(plan->reader, weight, index, 0, &source, &error);
     assert(found);
     return source;
 }
@@ -31,9 +31,10 @@ static const Weight *first_weight(const Plan *plan)
 }
 
 /* The tensors of any other weight are copied. */
-static bool is_rewritten(const Weight *weight)
+static bool is_rewritten(const Plan *plan, const Weight *weight)
 {
-    return weight_needs_matrix(weight) && quantize_makes(weight->shape.format);
+    return weight_needs_matrix(weight) && quantize_makes(weight->shape.format) &&
+           !reader_shares_module(plan->reader, weight);
 }
 
 /* ---- Names ---- */
@@ -109,7 +110,7 @@ static Survey survey(Plan *plan)
     Survey found = {0};
     for (const Weight *weight = first_weight(plan); weight; weight = weight->next) {
         found.has_fp8 |= weight_needs_matrix(weight) && weight->shape.format == FORMAT_FP8;
-        for (int position = 0; is_rewritten(weight) && position < weight_part_count(weight);
+        for (int position = 0; is_rewritten(plan, weight) && position < weight_part_count(weight);
              position++) {
             StoredMatrix source = source_of(plan, weight, weight_part_at(weight, position));
             Format stored = source.stored.format;
@@ -156,11 +157,30 @@ static bool check_compressible(const Plan *plan, const Survey *found, Error *err
     }
     for (const Weight *weight = first_weight(plan); weight; weight = weight->next) {
         const MatrixShape *shape = &weight->shape;
-        if (is_rewritten(weight) && plan_compresses(plan, weight) &&
+        if (is_rewritten(plan, weight) && plan_compresses(plan, weight) &&
             !csf_fits_slabs(shape->format, shape->part_rows[0],
                             shape->columns / format_group(shape->format))) {
             return error_field(error, "csf", "%s has too many scales for CSF: pass --no-csf",
                                weight_module(weight, (PartIndex){0}).text);
+        }
+    }
+    return true;
+}
+
+/* Other engines would not know the pieces that we would cut such a module into. */
+static bool check_shared_modules(const Plan *plan, Error *error)
+{
+    for (const Weight *weight = first_weight(plan); weight; weight = weight->next) {
+        if (!weight_needs_matrix(weight) || !reader_shares_module(plan->reader, weight)) {
+            continue;
+        }
+        StoredMatrix source = source_of(plan, weight, (PartIndex){0});
+        if (source.stored.format != weight->shape.format) {
+            return error_field(
+                error, "module_format",
+                "tensor %s holds several projections, and cannot be converted: spare "
+                "it with --module-format self_attn=%s",
+                source.name, format_name(source.stored.format));
         }
     }
     return true;
@@ -225,7 +245,7 @@ static void add_items(Plan *plan)
     const TensorList *tensors = checkpoint_tensors(plan->reader->checkpoint);
     bool *replaced = memory_new(tensors->count, sizeof *replaced);
     for (const Weight *weight = first_weight(plan); weight; weight = weight->next) {
-        if (!is_rewritten(weight)) {
+        if (!is_rewritten(plan, weight)) {
             continue;
         }
         StoredMatrix first = source_of(plan, weight, (PartIndex){0});
@@ -279,6 +299,9 @@ static void assign_shards(Plan *plan)
 bool plan_make(const Reader *reader, ScaleChoice scales, Plan *plan, Error *error)
 {
     plan->reader = reader;
+    if (!check_shared_modules(plan, error)) {
+        return false;
+    }
     Survey found = survey(plan);
     if (found.quantizes) {
         plan->dialect = choose_dialect(reader->load->recipe, &found, scales);

@@ -18,11 +18,11 @@ static const struct {
     const char *name;
     const char *words[6];
 } PARTS[] = {
-    {"vision and audio", {"visual.", "vision", "audio", "projector"}},
+    {"vision and audio", {"visual.", "vision", "audio", "speech", "projector"}},
     {"drafter", {"mtp."}},
     {CENSUS_NGRAM_PART, {".ple.", "ngram", "engram"}},
     {"norms", {"norm", "ln_"}},
-    {"residual streams", {"hyper_connection", "hc_"}},
+    {"residual streams", {"hyper_connection", "hc_", "_hc."}},
     {"routers", {".gate.", "router", "shared_expert_gate"}},
     {"shared experts", {"shared_expert"}},
     {"routed experts", {".experts."}},

@@ -77,9 +77,9 @@ static void plan_attention(Device *device, const AttentionOp *op)
             host, "a GPU does not take a head_dim of %d with %d channels rotated: use --device cpu",
             width, op->rope.width);
     }
-    if (op->indexer.heads > 0 && op->indexer.width != FIXED_WIDTH) {
+    if (op->indexer.heads > 0 && op->indexer.keys.shape.width != FIXED_WIDTH) {
         host_refuse(host, "a GPU does not take an indexer_head_dim of %d: use --device cpu",
-                    op->indexer.width);
+                    op->indexer.keys.shape.width);
     }
     size_t partials = (size_t)ATTENTION_SPLITS * op->shape.heads * host->limits.generated_rows;
     host_take(host, partials * (width + 2), sizeof(float));
