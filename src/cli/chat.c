@@ -156,7 +156,7 @@ static Answer *start_answer(Chat *chat, Error *error)
             request.max_tokens = MIN(flags->max_tokens, room);
         }
         ReplyOptions reply = {.skip_special_tokens = true};
-        answer = answer_start(chat->runtime, &request, &prompt.place, &reply, error);
+        answer = answer_start(chat->runtime, &request, &prompt, &reply, error);
     }
     prompt_free(&prompt);
     return answer;

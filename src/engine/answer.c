@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "text/chat/parser.h"
 
 struct Answer {
     Engine *engine;
@@ -15,6 +16,9 @@ struct Answer {
     size_t tokens_read;
     AnswerPlace place;
     bool skip_special_tokens;
+    Parser *parser; /* NULL unless the answer is in Harmony */
+    Parts parts;
+    Tokens markers;
 
     /* Written by the engine's thread. */
     pthread_mutex_t lock;
@@ -56,17 +60,28 @@ static void destroy(Answer *answer)
     pthread_cond_destroy(&answer->changed);
     pthread_mutex_destroy(&answer->lock);
     reply_free(answer->reply);
+    parser_free(answer->parser);
+    parts_free(&answer->parts);
+    tokens_free(&answer->markers);
     tokens_free(&answer->tokens);
     free(answer);
 }
 
-Answer *answer_start(const Runtime *runtime, const Request *request, const AnswerPlace *place,
+Answer *answer_start(const Runtime *runtime, const Request *request, const Prompt *prompt,
                      const ReplyOptions *options, Error *error)
 {
     Answer *answer = memory_new(1, sizeof *answer);
     answer->engine = runtime->engine;
-    answer->reply = reply_create(runtime->tokenizer, options);
-    answer->place = *place;
+    ReplyOptions reply = *options;
+    const ThinkTags *tags = chat_template_think_tags(runtime->chat_template);
+    if (prompt->place.is_chat && tags_are_harmony(tags)) {
+        ParserOptions parsing = {.think_tags = tags, .reasoning = prompt->reasoning};
+        answer->parser = parser_create(&parsing, &answer->parts);
+        parser_find_specials(&parsing, runtime->tokenizer, &answer->markers);
+        reply.markers = answer->markers;
+    }
+    answer->reply = reply_create(runtime->tokenizer, &reply);
+    answer->place = prompt->place;
     answer->skip_special_tokens = options->skip_special_tokens;
     pthread_mutex_init(&answer->lock, NULL);
     pthread_cond_init(&answer->changed, NULL);
@@ -83,6 +98,24 @@ static bool has_news(const Answer *answer)
     return answer->tokens_read < answer->shown || answer->finish != FINISH_NONE;
 }
 
+/* Replaces the text from `start` on by the content that it adds. */
+static void keep_content(Answer *answer, Buffer *text, size_t start, bool is_last)
+{
+    const Parts *parts = &answer->parts;
+    PartsMark before = parts_mark(parts);
+    parser_push(answer->parser, buffer_text(text) + start, text->size - start);
+    if (is_last) {
+        parser_finish(answer->parser);
+    }
+    buffer_truncate(text, start);
+    for (size_t i = before.ended; i < parts->count; i++) {
+        size_t first = MAX(parts->items[i].start, before.text_size);
+        if (parts->items[i].kind == PART_CONTENT) {
+            buffer_append(text, parts->text.data + first, parts_end_of(parts, i) - first);
+        }
+    }
+}
+
 FinishReason answer_read(Answer *answer, Buffer *text)
 {
     pthread_mutex_lock(&answer->lock);
@@ -94,17 +127,27 @@ FinishReason answer_read(Answer *answer, Buffer *text)
     FinishReason finish = has_token ? FINISH_NONE : answer->finish;
     pthread_mutex_unlock(&answer->lock);
 
+    size_t start = text->size;
     if (!has_token) {
         reply_finish(answer->reply, text);
     } else if (reply_push(answer->reply, token, text)) {
         answer_cancel(answer);
     }
-    if (reply_stop_index(answer->reply) >= 0) {
+    bool is_stopped = reply_stop_index(answer->reply) >= 0;
+    if (answer->parser) {
+        keep_content(answer, text, start, is_stopped || !has_token);
+    }
+    if (is_stopped) {
         return FINISH_STOP;
     }
     if (finish == FINISH_STOP || finish == FINISH_LENGTH) {
-        answer_remember(&answer->place, answer->tokens.ids, answer->tokens.count,
-                        answer->skip_special_tokens);
+        SampledAnswer sampled = {
+            .ids = answer->tokens.ids,
+            .count = answer->tokens.count,
+            .skip_special_tokens = answer->skip_special_tokens,
+            .markers = answer->markers,
+        };
+        answer_remember(&answer->place, &sampled);
     }
     return finish;
 }

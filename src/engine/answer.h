@@ -10,9 +10,10 @@ typedef struct Answer Answer;
 /* Gives a request the prompt's tokens, borrowed, and its boundaries. */
 void request_set_prompt(Request *request, const Prompt *prompt);
 
-/* `place` is that of the request's prompt. The runtime must have a tokenizer, and must outlive the
- * answer. */
-Answer *answer_start(const Runtime *runtime, const Request *request, const AnswerPlace *place,
+/* `prompt` is the request's. The runtime must have a tokenizer, and must outlive the answer. Of a
+ * chat's answer in Harmony, the text is the content alone: its other messages could not be told
+ * from that, nor be sent back with it. */
+Answer *answer_start(const Runtime *runtime, const Request *request, const Prompt *prompt,
                      const ReplyOptions *options, Error *error);
 
 /* Waits for one more token, or for the end, and appends the text that follows from it, which may be

@@ -230,7 +230,7 @@ static Answer *start_answer(const Runtime *runtime, const Prompt *prompt,
     }
     ReplyOptions reply = {.stops = stops, .stop_count = stop_count, .skip_special_tokens = true};
     Request request = make_request(runtime, prompt, options);
-    Answer *answer = answer_start(runtime, &request, &prompt->place, &reply, error);
+    Answer *answer = answer_start(runtime, &request, prompt, &reply, error);
     free(stops);
     return answer;
 }

@@ -238,15 +238,17 @@ static void read_end_tokens(const Runtime *runtime, RequestRules *rules)
 {
     static_assert(MODEL_MAX_END_TOKENS + 1 <= RULES_MAX_END_TOKENS, "room for the tokenizer's");
     const Tokens *listed = &model_info(runtime->model)->end_tokens;
-    for (size_t i = 0; i < listed->count; i++) {
-        rules->end_tokens[rules->end_token_count++] = listed->ids[i];
+    Tokens tokens = {0};
+    tokens_append(&tokens, listed->ids, listed->count);
+    if (runtime->chat_template) {
+        chat_template_find_end_tokens(runtime->chat_template, runtime->tokenizer, &tokens);
     }
-    const char *spelling =
-        runtime->chat_template ? chat_template_end_token(runtime->chat_template) : NULL;
-    int32_t token = spelling ? tokenizer_find(runtime->tokenizer, spelling) : -1;
-    if (token >= 0 && token < rules->vocabulary && !tokens_contain(listed, token)) {
-        rules->end_tokens[rules->end_token_count++] = token;
+    for (size_t i = 0; i < MIN(tokens.count, (size_t)RULES_MAX_END_TOKENS); i++) {
+        if (tokens.ids[i] < rules->vocabulary) {
+            rules->end_tokens[rules->end_token_count++] = tokens.ids[i];
+        }
     }
+    tokens_free(&tokens);
 }
 
 EngineOptions start_engine_options(const Start *start)

@@ -8,6 +8,8 @@
 #include "base/memory.h"
 #include "server/body.h"
 #include "text/chat/call_grammar.h"
+#include "text/chat/harmony.h"
+#include "text/chat/harmony_grammar.h"
 
 /* All that a grammar depends on. */
 typedef struct {
@@ -101,13 +103,10 @@ static bool build_content(GrammarBuilder *builder, const Demands *demands, Gramm
     return true;
 }
 
-static bool build_reply(GrammarBuilder *builder, const Recipe *recipe, GrammarPart *part,
-                        Error *error)
+static CallWish wish_for_calls(const Recipe *recipe)
 {
     const Demands *demands = recipe->demands;
-    GrammarPart options[2];
-    size_t count = 0;
-    CallWish wish = {
+    return (CallWish){
         .tokenizer = recipe->tokenizer,
         .format = recipe->format,
         .tools = demands->tools,
@@ -115,6 +114,15 @@ static bool build_reply(GrammarBuilder *builder, const Recipe *recipe, GrammarPa
         .only_one = demands->one_call_at_most || demands->tool_choice == TOOLS_NAMED,
         .only_strict = !forces_call(demands),
     };
+}
+
+static bool build_reply(GrammarBuilder *builder, const Recipe *recipe, GrammarPart *part,
+                        Error *error)
+{
+    const Demands *demands = recipe->demands;
+    GrammarPart options[2];
+    size_t count = 0;
+    CallWish wish = wish_for_calls(recipe);
     if (only_guards_calls(demands)) {
         return grammar_text_or_calls(builder, &wish, part, error);
     }
@@ -141,10 +149,36 @@ static GrammarPart build_reasoning(GrammarBuilder *builder, const Recipe *recipe
     return grammar_sequence(builder, parts, COUNT_OF(parts));
 }
 
+static bool build_messages(GrammarBuilder *builder, const Recipe *recipe, GrammarPart *start,
+                           Error *error)
+{
+    const Demands *demands = recipe->demands;
+    bool has_form = !forces_call(demands) && !only_guards_calls(demands);
+    CallWish calls = wish_for_calls(recipe);
+    GrammarPart call = 0;
+    GrammarPart content = 0;
+    if ((recipe->format && !grammar_calls(builder, &calls, &call, error)) ||
+        (has_form && !build_content(builder, demands, &content, error))) {
+        return false;
+    }
+    HarmonyWish wish = {
+        .tokenizer = recipe->tokenizer,
+        .reasoning = recipe->reasoning,
+        .call = recipe->format ? &call : NULL,
+        .content = has_form ? &content : NULL,
+        .content_is_free = only_guards_calls(demands),
+    };
+    *start = grammar_harmony_answer(builder, &wish);
+    return true;
+}
+
 static bool build_answer(GrammarBuilder *builder, const void *context, GrammarPart *start,
                          Error *error)
 {
     const Recipe *recipe = context;
+    if (tags_are_harmony(recipe->tags)) {
+        return build_messages(builder, recipe, start, error);
+    }
     if (!build_reply(builder, recipe, start, error)) {
         return false;
     }
@@ -189,7 +223,8 @@ static bool borrow_grammar(const Service *service, const Recipe *recipe, Grammar
 static bool may_mistake_reasoning(const Recipe *recipe)
 {
     const Demands *demands = recipe->demands;
-    if (recipe->reasoning != REASONING_POSSIBLE || forces_call(demands)) {
+    if (recipe->reasoning != REASONING_POSSIBLE || forces_call(demands) ||
+        tags_are_harmony(recipe->tags)) {
         return false;
     }
     if (only_guards_calls(demands)) {
@@ -237,10 +272,26 @@ static bool set_grammar(const Service *service, Recipe *recipe, Job *job, Error 
     return borrow_grammar(service, &opened, &constraint->once_opened, error);
 }
 
-static bool set_budget(const Recipe *recipe, Constraint *constraint, Error *error)
+/* No other channel's name begins with the same letter. */
+static void find_reopening(const Service *service, Tokens *tokens)
+{
+    for (int32_t id = 0; id < service->rules->vocabulary; id++) {
+        size_t size = 0;
+        const char *bytes = tokenizer_bytes(service->tokenizer, id, &size);
+        if (size > 0 && bytes[0] == HARMONY_ANALYSIS[0]) {
+            tokens_push(tokens, id);
+        }
+    }
+}
+
+static bool set_budget(const Service *service, const Recipe *recipe, Constraint *constraint,
+                       Error *error)
 {
     constraint->tags = recipe->tags;
     constraint->budget = recipe->demands->thinking_budget;
+    if (tags_are_harmony(recipe->tags)) {
+        find_reopening(service, &constraint->reopening);
+    }
     EncodeInput tag = {.text = recipe->tags->close, .size = strlen(recipe->tags->close)};
     return tokenizer_encode(recipe->tokenizer, &tag, &constraint->closing, error);
 }
@@ -248,12 +299,11 @@ static bool set_budget(const Recipe *recipe, Constraint *constraint, Error *erro
 bool job_constrain(const Service *service, const Demands *demands, Job *job, Error *error)
 {
     Recipe recipe = {demands, service->tokenizer, .reasoning = job->prompts[0].reasoning};
-    if (recipe.reasoning != REASONING_CLOSED) {
-        recipe.tags = chat_template_think_tags(service->chat_template);
-    }
-    bool has_budget = recipe.tags && demands->thinking_budget != NO_THINKING_BUDGET;
+    recipe.tags = service->chat_template ? chat_template_think_tags(service->chat_template) : NULL;
+    bool has_budget =
+        recipe.reasoning != REASONING_CLOSED && demands->thinking_budget != NO_THINKING_BUDGET;
     bool has_form =
         forces_call(demands) || demands->output != OUTPUT_FREE || only_guards_calls(demands);
-    return (!has_budget || set_budget(&recipe, &job->constraint, error)) &&
+    return (!has_budget || set_budget(service, &recipe, &job->constraint, error)) &&
            (!has_form || set_grammar(service, &recipe, job, error));
 }

@@ -162,8 +162,9 @@ static void remember(const Job *job, const Choice *choice)
             .markers = job->marker_tokens,
             .parts = choice->finish == FINISH_STOP ? &choice->parts : NULL,
             .reasoning = job->parser.reasoning,
+            .think_tags = job->parser.think_tags,
         };
-        answer_remember_parsed(&choice->prompt->place, &answer);
+        answer_remember(&choice->prompt->place, &answer);
     }
 }
 

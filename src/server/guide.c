@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/chat/harmony.h"
 #include "text/chat/json_scan.h"
 
 typedef struct {
@@ -17,7 +18,8 @@ typedef struct {
     ReasoningState reasoning;
     Buffer tail; /* the latest text, which may be the start of a tag */
     int spent;
-    size_t forced; /* tokens of the closing tag */
+    size_t forced;     /* tokens of the closing tag */
+    bool has_reasoned; /* in Harmony, where reasoning may open again */
 } ChoiceGuide;
 
 static void set_bit(uint32_t *mask, int32_t token, bool allowed)
@@ -63,6 +65,26 @@ static int32_t due_token(const ChoiceGuide *guide)
     return is_due ? constraint->closing.ids[guide->forced] : -1;
 }
 
+static bool tail_ends_with(const ChoiceGuide *guide, const char *text)
+{
+    const Buffer *tail = &guide->tail;
+    size_t size = strlen(text);
+    return tail->size >= size && memcmp(tail->data + tail->size - size, text, size) == 0;
+}
+
+/* With its budget spent, a model that went back to reasoning would be sent out again without end.
+ */
+static void bar_reasoning(const ChoiceGuide *guide, uint32_t *mask)
+{
+    const Constraint *constraint = &guide->job->constraint;
+    if (guide->has_reasoned && guide->spent >= constraint->budget &&
+        tail_ends_with(guide, HARMONY_CHANNEL)) {
+        for (size_t i = 0; i < constraint->reopening.count; i++) {
+            set_bit(mask, constraint->reopening.ids[i], false);
+        }
+    }
+}
+
 static void write_mask(Guide *base, uint32_t *mask)
 {
     ChoiceGuide *guide = (ChoiceGuide *)base;
@@ -71,6 +93,7 @@ static void write_mask(Guide *base, uint32_t *mask)
     } else {
         memset(mask, 0xFF, mask_bytes(guide));
     }
+    bar_reasoning(guide, mask);
     /* A grammar has a character finished first. */
     int32_t due = due_token(guide);
     if (due >= 0 && mask_allows(mask, due)) {
@@ -102,19 +125,47 @@ static void look_for_opening(ChoiceGuide *guide, const char *tag)
     }
 }
 
+static bool tail_holds(const ChoiceGuide *guide, const char *text)
+{
+    return memmem(buffer_text(&guide->tail), guide->tail.size, text, strlen(text)) != NULL;
+}
+
+/* The closing is several tokens, which the model may have begun by itself as its budget ends. */
+static void follow_messages(ChoiceGuide *guide, int32_t token)
+{
+    const Tokens *closing = &guide->job->constraint.closing;
+    if (guide->reasoning == REASONING_OPEN) {
+        bool closes = guide->forced < closing->count && token == closing->ids[guide->forced];
+        guide->forced = closes ? guide->forced + 1 : 0;
+        guide->spent++;
+        guide->has_reasoned = true;
+    }
+    if (tail_holds(guide, HARMONY_MESSAGE) || tail_holds(guide, HARMONY_TAGS.close)) {
+        bool opens = tail_holds(guide, HARMONY_TAGS.open);
+        guide->reasoning = opens ? REASONING_OPEN : REASONING_POSSIBLE;
+        guide->forced = 0;
+        buffer_truncate(&guide->tail, 0);
+    }
+    keep_last(&guide->tail, strlen(HARMONY_TAGS.open));
+}
+
 static void follow_reasoning(ChoiceGuide *guide, int32_t token)
 {
     const ThinkTags *tags = guide->job->constraint.tags;
     size_t size = 0;
     const char *bytes = tokenizer_bytes(guide->service->tokenizer, token, &size);
     buffer_append(&guide->tail, bytes, size);
+    if (tags_are_harmony(tags)) {
+        follow_messages(guide, token);
+        return;
+    }
     if (guide->reasoning == REASONING_POSSIBLE) {
         look_for_opening(guide, tags->open);
         return;
     }
     guide->forced += token == due_token(guide);
     guide->spent++;
-    if (memmem(buffer_text(&guide->tail), guide->tail.size, tags->close, strlen(tags->close))) {
+    if (tail_holds(guide, tags->close)) {
         guide->reasoning = REASONING_CLOSED;
     }
     keep_last(&guide->tail, strlen(tags->close));

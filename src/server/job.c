@@ -35,6 +35,7 @@ void job_free(Job *job)
     loan_return(job->constraint.grammar);
     loan_return(job->constraint.once_opened);
     tokens_free(&job->constraint.end_tokens);
+    tokens_free(&job->constraint.reopening);
     tokens_free(&job->constraint.closing);
     *job = (Job){0};
 }

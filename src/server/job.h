@@ -28,7 +28,8 @@ typedef struct {
 
     const ThinkTags *tags; /* NULL unless the reasoning is followed, for that or for a budget */
     int budget;
-    Tokens closing; /* the closing tag; empty if there is no budget */
+    Tokens closing;   /* the closing tag; empty if there is no budget */
+    Tokens reopening; /* with a budget in Harmony: those that may begin the reasoning's channel */
 } Constraint;
 
 /* It owns its arrays. */

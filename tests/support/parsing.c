@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "text/chat/harmony.h"
 #include "text/tokenizer/characters.h"
 
 static const char TOOLS[] =
@@ -19,6 +20,11 @@ Json *parsing_tools(void)
 {
     Error error = {0};
     return json_parse(TOOLS, strlen(TOOLS), &error);
+}
+
+const ThinkTags *parsing_tags(const CallFormat *format)
+{
+    return format && format->is_harmony ? &HARMONY_TAGS : &TAGS;
 }
 
 static void check_part(const Parts *parts, size_t index)
@@ -83,7 +89,10 @@ size_t parsing_run(const ParserOptions *options, const Buffer *text, Random *ran
         outline_part(&parts, i, outline);
     }
     size_t calls = parts.call_count;
-    if (calls == 0 && options->reasoning == REASONING_CLOSED) {
+    /* Harmony's headers are no part of any text. */
+    bool has_header =
+        tags_are_harmony(options->think_tags) && memmem(buffer_text(text), text->size, "<|", 2);
+    if (calls == 0 && options->reasoning == REASONING_CLOSED && !has_header) {
         check_nothing_is_lost(&parts, text);
     }
     assert(!parts.is_open && (calls <= 1 || !options->one_call_at_most));
@@ -105,9 +114,10 @@ size_t parsing_check_cuts(const ParserOptions *options, const Buffer *text, Rand
 
 ParserOptions parsing_random_options(Random *random, Json *tools)
 {
-    ParserOptions options = {.think_tags = &TAGS, .tools = tools};
+    ParserOptions options = {.tools = tools};
     options.reasoning = (ReasoningState)random_below(random, REASONING_OPEN + 1);
     options.format = &CALL_FORMATS[random_below(random, (uint32_t)CALL_FORMAT_COUNT)];
+    options.think_tags = parsing_tags(options.format);
     options.one_call_at_most = random_below(random, 4) == 0;
     options.content_is_constrained = random_below(random, 4) == 0;
     return options;
@@ -115,7 +125,26 @@ ParserOptions parsing_random_options(Random *random, Json *tools)
 
 void parsing_append_marker(const ParserOptions *options, size_t index, Buffer *text)
 {
+    static const char *const HARMONY[] = {
+        HARMONY_START,
+        HARMONY_ROLE,
+        HARMONY_CHANNEL,
+        HARMONY_CONSTRAIN,
+        HARMONY_MESSAGE,
+        HARMONY_END,
+        HARMONY_CALL,
+        HARMONY_RETURN,
+        HARMONY_ANALYSIS,
+        HARMONY_COMMENTARY,
+        HARMONY_FINAL,
+        " " HARMONY_RECIPIENT,
+        " " HARMONY_RECIPIENT HARMONY_FUNCTIONS "g",
+    };
     const CallFormat *format = options->format;
+    if (format->is_harmony) {
+        buffer_append_text(text, HARMONY[index % COUNT_OF(HARMONY)]);
+        return;
+    }
     const char *const markers[] = {
         TAGS.open,           TAGS.close,        format->block_open,   format->between_calls,
         format->block_close, format->call_open, format->name_close,   format->call_close,

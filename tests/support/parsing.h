@@ -8,6 +8,9 @@
  * string or null, and ref, choice and loop get theirs indirectly. */
 Json *parsing_tools(void);
 
+/* Those that go with the format, which may be NULL. */
+const ThinkTags *parsing_tags(const CallFormat *format);
+
 /* Parses a whole text, in random pieces if `random` is not NULL, and asserts what holds of any
  * parts. Appends them to `outline` as R[reasoning], C[content], name(arguments), and, for a broken
  * call, !name(arguments). Returns the number of calls. */

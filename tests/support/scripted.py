@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -24,14 +25,14 @@ def cue(reply: int) -> str:
     return f"[[{reply}]]"
 
 
-def _spell(piece: bytes) -> str:
+def spell(piece: bytes) -> str:
     """As a byte-level vocabulary does."""
     shown = [*range(33, 127), *range(161, 173), *range(174, 256)]
     hidden = [byte for byte in range(256) if byte not in shown]
     return "".join(chr(byte if byte in shown else 256 + hidden.index(byte)) for byte in piece)
 
 
-class _Chains:
+class Chains:
     """The model sees only the last token, so each token has one successor. None is the end."""
 
     def __init__(self, taken: set[str], special: Sequence[str]) -> None:
@@ -44,7 +45,7 @@ class _Chains:
         if not text:
             return []
         for size in range(min(PIECE_BYTES, len(text)), len(text) + 1):
-            piece = _spell(text[-size:])
+            piece = spell(text[-size:])
             if piece in self.taken or self.successors.get(piece, after) != after:
                 continue
             is_new = piece not in self.successors
@@ -70,14 +71,20 @@ class _Chains:
         return after
 
 
-def _write_weights(
-    folder: Path, size: int, cues: list[int], firsts: list[int], successors: dict[int, int]
+def write_weights(
+    folder: Path,
+    size: int,
+    cues: list[int],
+    favoured: list[list[int]],
+    successors: dict[int, list[int]],
 ) -> None:
     """An embedding is 1 in place 0 and in a place of its own; ordinary tokens share place 1.
 
-    Attention finds the highest cue, and writes it to one of the last HEAD places.
+    Attention finds the highest cue, and writes it to one of the last HEAD places. The first
+    token that this cue favours comes after a token with no successor, and the others decide
+    between several successors.
     """
-    places = {token: 2 + index for index, token in enumerate([*cues, *successors])}
+    places = {token: 2 + index for index, token in enumerate(dict.fromkeys([*cues, *successors]))}
     hidden = (2 + len(places) + HEAD + 127) // 128 * 128
     embedding, head = np.zeros((size, hidden)), np.zeros((size, hidden))
     query, key, value = np.zeros((3, HEAD, hidden))
@@ -86,14 +93,15 @@ def _write_weights(
     embedding[:, 0] = 1
     embedding[range(size), [places.get(token, 1) for token in range(size)]] = 1
     query[-1, 0] = 16 * HEAD**0.5  # RoPE hardly turns the last place
-    head[firsts[0], 1] = 40
-    for reply, (token, first) in enumerate(zip(cues, firsts, strict=True)):
+    head[favoured[0][0], 1] = 40
+    for reply, (token, (first, *others)) in enumerate(zip(cues, favoured, strict=True)):
         key[-1, places[token]] = reply + 1
         value[reply, places[token]] = 1
         output[hidden - HEAD + reply, reply] = 1
         head[first, hidden - HEAD + reply] = 100
-    for token, successor in successors.items():
-        head[successor, places[token]] = 200
+        head[others, hidden - HEAD + reply] = 50
+    for token, following in successors.items():
+        head[following, places[token]] = 200
 
     norm = np.full(hidden, (2 / hidden) ** 0.5)
     layer = {
@@ -124,6 +132,20 @@ def _write_weights(
     write_model(folder, config, tensors)
 
 
+def begin_tokenizer(folder: Path, template: str, cues: int, special: Sequence[str]) -> Any:
+    """Gives tokenizer.json, for the caller to add the replies' pieces to and to write again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text(template)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
+    texts = [*map(cue, range(cues)), *special]
+    added += [added[0] | {"content": text, "special": text in special} for text in texts]
+    for token in added:
+        token["id"] = vocabulary[token["content"]] = len(vocabulary)
+    return tokenizer
+
+
 def write_scripted_model(
     folder: Path, replies: Sequence[str], template: str = CHAT_TEMPLATE, special: Sequence[str] = ()
 ) -> Path:
@@ -132,30 +154,20 @@ def write_scripted_model(
     support/call_formats.py has a template for each format of tool calls.
     """
     assert 0 < len(replies) <= HEAD
-    folder.mkdir(parents=True, exist_ok=True)
-    write_tokenizer(folder)
-    (folder / "chat_template.jinja").write_text(template)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    vocabulary, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
-    cues = [cue(reply) for reply in range(len(replies))]
-    added += [
-        added[0] | {"content": text, "special": text in special} for text in [*cues, *special]
-    ]
-    for token in added:
-        token["id"] = vocabulary[token["content"]] = len(vocabulary)
-
-    chains = _Chains(set(vocabulary), special)
+    tokenizer = begin_tokenizer(folder, template, len(replies), special)
+    vocabulary = tokenizer["model"]["vocab"]
+    chains = Chains(set(vocabulary), special)
     firsts = [chains.add(reply) for reply in replies]
     for piece in chains.successors:
         vocabulary.setdefault(piece, len(vocabulary))
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
 
     ids = vocabulary | {None: END_TOKEN}
-    _write_weights(
+    write_weights(
         folder,
         len(vocabulary),
-        [ids[text] for text in cues],
-        [ids[first] for first in firsts],
-        {ids[piece]: ids[after] for piece, after in chains.successors.items()},
+        [ids[cue(reply)] for reply in range(len(replies))],
+        [[ids[first]] for first in firsts],
+        {ids[piece]: [ids[after]] for piece, after in chains.successors.items()},
     )
     return folder

@@ -90,7 +90,8 @@ static Recall recall_in(AnswerMemory *memory, const char *text)
 static void remember(AnswerMemory *memory)
 {
     Recall recall = recall_in(memory, PROMPT);
-    answer_remember(&recall.next, SAMPLED, COUNT_OF(SAMPLED), true);
+    answer_remember(&recall.next,
+                    &(SampledAnswer){SAMPLED, COUNT_OF(SAMPLED), .skip_special_tokens = true});
     recall_free(&recall);
 }
 

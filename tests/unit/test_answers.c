@@ -79,7 +79,8 @@ static Prompt chat(const Rig *rig, const char *const *words, bool continued)
 /* These three free the prompt. */
 static void answer(Prompt prompt, Tokens sampled, bool skip_special_tokens)
 {
-    answer_remember(&prompt.place, sampled.ids, sampled.count, skip_special_tokens);
+    answer_remember(&prompt.place, &(SampledAnswer){sampled.ids, sampled.count,
+                                                    .skip_special_tokens = skip_special_tokens});
     prompt_free(&prompt);
 }
 

@@ -12,8 +12,11 @@
 #define INVOKE(parameters) "<｜DSML｜invoke name=\"f\">\n" parameters "</｜DSML｜invoke>\n"
 #define TYPED(attributes, value) "<｜DSML｜parameter " attributes ">" value "</｜DSML｜parameter>\n"
 #define CALL_OF_G HERMES("{\"name\": \"g\", \"arguments\": {}}")
-
-static const ThinkTags TAGS = {"<think>", "</think>", "\n\n"};
+#define ANALYSIS "<|channel|>analysis<|message|>"
+#define PREAMBLE "<|channel|>commentary<|message|>"
+#define FINAL "<|channel|>final<|message|>"
+#define NEXT "<|end|><|start|>assistant"
+#define TO(name) "<|channel|>commentary to=functions." name " <|constrain|>json<|message|>"
 
 static const CallFormat *format_named(const char *name)
 {
@@ -31,7 +34,7 @@ static void assert_parts(ParserOptions options, const char *text, const char *ex
     Buffer as_content = {0};
     buffer_append_text(&input, text);
     buffer_printf(&as_content, "C[%s]", text);
-    options.think_tags = &TAGS;
+    options.think_tags = options.think_tags ? options.think_tags : parsing_tags(options.format);
     options.tools = parsing_tools();
     for (uint64_t seed = 0; seed < 20; seed++) {
         Random random = {.seed = seed};
@@ -127,6 +130,86 @@ static void test_tagged_formats(void **state)
         "deepseek_v41",
         "<｜DSML｜ calls>\n<｜DSML｜ invoke name=\"g\">\n</｜DSML｜ invoke>\n</｜DSML｜ calls>",
         "g({})");
+}
+
+static void assert_messages(const char *text, const char *expected)
+{
+    assert_parts((ParserOptions){.reasoning = REASONING_POSSIBLE, .format = format_named("openai")},
+                 text, expected);
+}
+
+static void test_harmony_channels(void **state)
+{
+    (void)state;
+    assert_messages(ANALYSIS " a\n" NEXT FINAL "\nb <|return|>", "R[ a\n]C[\nb ]");
+    assert_messages("<|start|>assistant" FINAL "b", "C[b]");
+    assert_messages("<|channel|>final <|constrain|> JSON<|message|>{}", "C[{}]");
+    assert_messages(ANALYSIS "a" NEXT ANALYSIS NEXT ANALYSIS "b" NEXT PREAMBLE "c" NEXT FINAL "d",
+                    "R[a\nb]C[c\nd]");
+    assert_messages(ANALYSIS "a<|end|>" FINAL "b", "R[a]C[b]");
+    assert_messages(ANALYSIS "a<|start|>assistant" FINAL "b", "R[a]C[b]");
+    assert_messages(ANALYSIS "a " FINAL "b", "R[a ]C[b]");
+    assert_messages(" ", NULL);
+    assert_messages("No header <|end|> here", NULL);
+    assert_messages(ANALYSIS "f <| x, <|end|> and <|channel|>, say." NEXT FINAL
+                             "<|start|>user<|message|>b",
+                    "R[f <| x, <|end|> and <|channel|>, say.]C[<|start|>user<|message|>b]");
+
+    ParserOptions options = {&HARMONY_TAGS, .reasoning = REASONING_OPEN};
+    assert_parts(options, "a" NEXT FINAL "b", "R[a]C[b]");
+    assert_parts(options, "a" NEXT TO("g") "{}<|call|>", "R[a]C[" TO("g") "{}]");
+    options.content_is_constrained = true;
+    assert_parts(options, "a" NEXT FINAL "b" NEXT FINAL "c<|return|>", "R[a]C[b" NEXT FINAL "c]");
+    options.reasoning = REASONING_CLOSED;
+    assert_parts(options, "b<|end|> ", NULL);
+}
+
+static void test_a_cut_header_is_left_out(void **state)
+{
+    (void)state;
+    static const char *const TOKENS[] = {
+        "<|end|>", "<|start|>", "assis", "tant", "<|channel|>",   "comment", "ary",
+        " to=",    "functions", ".f",    " ",    "<|constrain|>", "json"};
+    Buffer text = {0};
+    buffer_append_text(&text, ANALYSIS "a");
+    for (size_t i = 0; i < COUNT_OF(TOKENS); i++) {
+        buffer_append_text(&text, TOKENS[i]);
+        assert_messages(text.data, "R[a]");
+    }
+    assert_messages("<|channel|>analysis", "");
+    buffer_free(&text);
+}
+
+static void test_harmony_calls(void **state)
+{
+    (void)state;
+    static const char *const HEADERS[] = {
+        TO("f"),
+        "<|channel|>commentary to=functions.f<|constrain|>json<|message|>",
+        "<|channel|>commentary to=functions.f<|message|>",
+        " to=functions.f<|channel|>commentary json<|message|>",
+        " to=functions.f<|channel|>commentary <|constrain|> json<|message|>",
+        "<|channel|>analysis to=functions.f code<|message|>",
+        "<|channel|>commentary to=functions.f<|channel|>commentary<|message|>",
+        "<|channel|>commentary to=f<|message|>",
+    };
+    for (size_t i = 0; i < COUNT_OF(HEADERS); i++) {
+        Buffer text = {0};
+        buffer_printf(&text, "%s{\"n\": 1}", HEADERS[i]);
+        assert_messages(text.data, "f({\"n\": 1})");
+        buffer_truncate(&text, 0);
+        buffer_printf(&text, ANALYSIS "a" NEXT PREAMBLE "b\n" NEXT "%s {}\n<|call|>", HEADERS[i]);
+        assert_messages(text.data, "R[a]C[b\n]f({})");
+        buffer_free(&text);
+    }
+    assert_messages(TO("f") "{\"s\":\"" NEXT FINAL "\"}", "f({\"s\":\"" NEXT FINAL "\"})");
+    assert_messages("<|channel|>analysis to=browser.open<|message|>{}", "browser.open({})");
+    assert_messages(TO("g") "<|call|><|start|>assistant" TO("f") "{}", "g({})f({})");
+    assert_messages(TO("f"), NULL);
+    assert_messages("<|channel|>analysis to=python code<|message|>print(1)", NULL);
+    assert_messages(TO("f") "{}}", "!f({)C[" TO("f") "{}}]");
+    assert_messages(ANALYSIS "a" NEXT TO("f") "{\"n\": x}" NEXT FINAL "b",
+                    "R[a]!f({\"n\": )C[" TO("f") "{\"n\": x}\nb]");
 }
 
 static void test_the_schema_types_a_value(void **state)
@@ -262,12 +345,19 @@ static void test_any_cuts_give_the_same_parts(void **state)
         ParserOptions options = parsing_random_options(&random, tools);
         const CallFormat *format = options.format;
         Buffer text = {0};
-        buffer_append_text(&text, options.reasoning == REASONING_POSSIBLE ? "<think>" : "");
-        buffer_append_text(&text, options.reasoning != REASONING_CLOSED ? "a\n</think>\n\n" : "");
-        if (!call_format_is_bare(format) && !options.content_is_constrained && seed % 2) {
-            buffer_printf(&text, "b %s", format->after_content);
+        const ThinkTags *tags = options.think_tags;
+        /* In Harmony, nothing follows a content that has a form, nor a call beside one. */
+        bool is_single = format->is_harmony && options.content_is_constrained;
+        options.reasoning = is_single ? REASONING_OPEN : options.reasoning;
+        buffer_append_text(&text, options.reasoning == REASONING_POSSIBLE ? tags->open : "");
+        if (options.reasoning != REASONING_CLOSED) {
+            buffer_printf(&text, "a\n%s%s", tags->close, tags->after_close);
         }
-        size_t count = 1 + random_below(&random, 3);
+        if (!call_format_is_bare(format) && !options.content_is_constrained && seed % 2) {
+            buffer_printf(&text, "%sb %s", format->is_harmony ? PREAMBLE : "",
+                          format->after_content);
+        }
+        size_t count = is_single ? 1 : 1 + random_below(&random, 3);
         for (size_t i = 0; i < count; i++) {
             buffer_append_text(&text, i == 0 ? format->block_open : format->between_calls);
             write_call(format, &random, &text);
@@ -286,7 +376,8 @@ static void test_any_cuts_give_the_same_parts(void **state)
 
 static Digest meaning(const char *before, const char *arguments)
 {
-    ParserOptions options = {&TAGS, REASONING_POSSIBLE, .format = format_named("hermes")};
+    ParserOptions options = {parsing_tags(NULL), REASONING_POSSIBLE,
+                             .format = format_named("hermes")};
     Buffer text = {0};
     buffer_printf(&text, "%s" HERMES("{\"name\": \"f\", \"arguments\": %s}"), before, arguments);
     size_t size = text.size;
@@ -318,6 +409,61 @@ static void test_meaning(void **state)
     for (size_t i = 0; i < COUNT_OF(CASES); i++) {
         Digest other = meaning(CASES[i].before, CASES[i].arguments);
         assert_int_equal(digest_equal(&first, &other), CASES[i].same);
+    }
+}
+
+static Digest harmony_meaning(const char *answer)
+{
+    ParserOptions options = {&HARMONY_TAGS, REASONING_POSSIBLE, .format = format_named("openai")};
+    Buffer text = {0};
+    buffer_printf(&text, "%s<|call|><|start|>functions.f to=assistant" PREAMBLE, answer);
+    Digest digest;
+    assert_int_equal(meaning_read(&options, text.data, text.size, &digest), strlen(answer));
+    buffer_free(&text);
+    return digest;
+}
+
+static void test_a_preamble_means_what_the_template_makes_of_it(void **state)
+{
+    (void)state;
+    Digest sampled = harmony_meaning(ANALYSIS "a " NEXT PREAMBLE "b" NEXT TO("f") "{\"n\":1}");
+    Digest shown = harmony_meaning(
+        ANALYSIS "a\n\nb" NEXT " to=functions.f<|channel|>commentary json<|message|>{\"n\": 1}");
+    Digest other = harmony_meaning(ANALYSIS "a" NEXT TO("f") "{\"n\":1}");
+    assert_true(digest_equal(&sampled, &shown));
+    assert_false(digest_equal(&sampled, &other));
+}
+
+static void test_harmony_is_chosen_as_a_whole(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *source;
+        const char *call_name;
+        const char *think_name;
+        bool is_accepted;
+        bool is_harmony;
+    } CASES[] = {
+        {FINAL, NULL, NULL, true, true},
+        {"", "openai", NULL, true, true},
+        {"<think>", NULL, "openai_gptoss", true, true},
+        {"", "openai", "openai_gptoss", true, true},
+        {FINAL, "hermes", "qwen3", true, false},
+        {FINAL, NULL, "none", false, false},
+        {"", "hermes", "openai_gptoss", false, false},
+        {"", "openai", "qwen3", false, false},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        const CallFormat *format = NULL;
+        const ThinkTags *tags = NULL;
+        Error error = {0};
+        bool accepted = formats_find(&(TemplateEvidence){CASES[i].source, ""}, CASES[i].call_name,
+                                     CASES[i].think_name, &format, &tags, &error);
+        assert_int_equal(accepted, CASES[i].is_accepted);
+        if (accepted) {
+            assert_int_equal(format->is_harmony, CASES[i].is_harmony);
+            assert_int_equal(tags_are_harmony(tags), CASES[i].is_harmony);
+        }
     }
 }
 
@@ -357,11 +503,16 @@ int main(void)
         cmocka_unit_test(test_hermes),
         cmocka_unit_test(test_llama),
         cmocka_unit_test(test_tagged_formats),
+        cmocka_unit_test(test_harmony_channels),
+        cmocka_unit_test(test_a_cut_header_is_left_out),
+        cmocka_unit_test(test_harmony_calls),
         cmocka_unit_test(test_the_schema_types_a_value),
         cmocka_unit_test(test_limits_on_calls),
         cmocka_unit_test(test_json_is_scanned_strictly),
         cmocka_unit_test(test_any_cuts_give_the_same_parts),
         cmocka_unit_test(test_meaning),
+        cmocka_unit_test(test_a_preamble_means_what_the_template_makes_of_it),
+        cmocka_unit_test(test_harmony_is_chosen_as_a_whole),
         cmocka_unit_test(test_finding_the_format),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -185,7 +185,7 @@ static AnswerEntry *entry_by_meaning(const AnswerPlace *place, const SampledAnsw
     }
     AnswerEntry *entry = new_entry(place, answer, answer->count - 1);
     entry->by_meaning = true;
-    entry->meaning = meaning_of(answer->parts);
+    entry->meaning = meaning_of(answer->parts, answer->think_tags);
     entry->reasoning = answer->reasoning;
     return entry;
 }
@@ -242,7 +242,7 @@ static void keep(AnswerMemory *memory, AnswerEntry *entry)
     buffer_free(&bytes);
 }
 
-void answer_remember_parsed(const AnswerPlace *place, const SampledAnswer *answer)
+void answer_remember(const AnswerPlace *place, const SampledAnswer *answer)
 {
     AnswerMemory *memory = place->memory;
     if (!memory || answer->count < 2 ||
@@ -253,13 +253,6 @@ void answer_remember_parsed(const AnswerPlace *place, const SampledAnswer *answe
         keep(memory, entry_by_text(place, answer));
         keep(memory, entry_by_meaning(place, answer));
     }
-}
-
-void answer_remember(const AnswerPlace *place, const int32_t *ids, size_t count,
-                     bool skip_special_tokens)
-{
-    SampledAnswer answer = {.ids = ids, .count = count, .skip_special_tokens = skip_special_tokens};
-    answer_remember_parsed(place, &answer);
 }
 
 /* ---- Beyond the process ---- */

@@ -57,23 +57,19 @@ void answer_memory_export(AnswerMemory *memory, AnswerSink *sink, void *context)
  * unless they are an entry, made with a tokenizer that has the same tokens. */
 bool answer_memory_import(AnswerMemory *memory, const void *bytes, size_t size);
 
-/* For an answer that came to its own end, before the client can see that end. `ids` are all that
- * were sampled, a stop token included; `skip_special_tokens` is as the client's text was made. */
-void answer_remember(const AnswerPlace *place, const int32_t *ids, size_t count,
-                     bool skip_special_tokens);
-
 typedef struct {
-    const int32_t *ids;
+    const int32_t *ids; /* all that were sampled, a stop token included */
     size_t count;
-    bool skip_special_tokens;
-    Tokens markers; /* as in ReplyOptions */
+    bool skip_special_tokens; /* as the client's text was made */
+    Tokens markers;           /* as in ReplyOptions */
     /* NULL, or all that the answer was parsed into, if a stop token then ended it. */
     const Parts *parts;
-    ReasoningState reasoning; /* where the parser began */
+    ReasoningState reasoning;    /* where the parser began */
+    const ThinkTags *think_tags; /* the parser's */
 } SampledAnswer;
 
-/* The same for a chat's answer that the client gets in parts. */
-void answer_remember_parsed(const AnswerPlace *place, const SampledAnswer *answer);
+/* For an answer that came to its own end, before the client can see that end. */
+void answer_remember(const AnswerPlace *place, const SampledAnswer *answer);
 
 /* An earlier answer in a prompt's text. */
 typedef struct {

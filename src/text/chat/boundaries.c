@@ -5,6 +5,7 @@
  * use to it. So a message that left no text counts as ending where the one before it does. */
 #include <string.h>
 
+#include "text/chat/harmony.h"
 #include "text/chat/internal.h"
 
 typedef struct {
@@ -74,6 +75,15 @@ static bool ends_with(const char *text, size_t start, size_t end, const char *ta
     return end - start >= size && memcmp(text + end - size, tag, size) == 0;
 }
 
+/* Harmony's prompts end before a header, unless the template has chosen the channel. */
+static ReasoningState find_message(const char *text, size_t start, size_t end)
+{
+    if (ends_with(text, start, end, HARMONY_TAGS.open)) {
+        return REASONING_OPEN;
+    }
+    return ends_with(text, start, end, HARMONY_MESSAGE) ? REASONING_CLOSED : REASONING_POSSIBLE;
+}
+
 /* Only the template and the message that is continued can open or close the block. */
 ReasoningState prompt_find_reasoning(const ThinkTags *tags, const TemplateOutput *rendered,
                                      const Message *continued)
@@ -87,6 +97,9 @@ ReasoningState prompt_find_reasoning(const ThinkTags *tags, const TemplateOutput
     }
     const char *text = buffer_text(&rendered->text);
     size_t start = count > 0 ? rendered->spans[count - 1].end : 0;
+    if (tags_are_harmony(tags)) {
+        return continued ? REASONING_CLOSED : find_message(text, start, rendered->text.size);
+    }
     for (size_t end = rendered->text.size; end > start; end--) {
         if (ends_with(text, start, end, tags->open)) {
             return REASONING_OPEN;

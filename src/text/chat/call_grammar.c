@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "text/chat/arguments.h"
+#include "text/chat/harmony_grammar.h"
 #include "text/chat/parser.h"
 
 #define BLANKS " \t\r\n"
@@ -323,7 +324,7 @@ static GrammarPart json_arguments(const Tool *tool)
     return json_of_types(tool, whole, json_object_new_string("object"));
 }
 
-/* What lies between call_open and call_close. */
+/* What lies between call_open and call_close; in Harmony, the whole call. */
 static bool add_tool(const Tool *tool, const char *name, PartList *tools, Error *error)
 {
     const CallFormat *format = tool->wish->format;
@@ -335,12 +336,16 @@ static bool add_tool(const Tool *tool, const char *name, PartList *tools, Error 
                    "a tool's name must have 1 to %d bytes, and no white space, \", \\, {, < or >",
                    PARSER_MAX_NAME_BYTES);
     }
-    GrammarPart parts[3] = {literal(tool->builder, name), markup(tool, format->name_close)};
+    GrammarPart parts[2] = {
+        format->is_harmony
+            ? grammar_harmony_header(tool->builder, tool->wish->tokenizer, name)
+            : both(tool->builder, literal(tool->builder, name), markup(tool, format->name_close)),
+    };
     if (format->syntax == ARGUMENTS_JSON) {
-        parts[2] = tool->is_lax ? grammar_json_object(tool->builder) : json_arguments(tool);
+        parts[1] = tool->is_lax ? grammar_json_object(tool->builder) : json_arguments(tool);
     } else if (tool->is_lax) {
-        parts[2] = any_tagged_arguments(tool);
-    } else if (!tagged_arguments(tool, &parts[2], error)) {
+        parts[1] = any_tagged_arguments(tool);
+    } else if (!tagged_arguments(tool, &parts[1], error)) {
         return false;
     }
     add(tools, grammar_sequence(tool->builder, parts, COUNT_OF(parts)));
@@ -398,9 +403,14 @@ static bool build_calls(GrammarBuilder *builder, const CallWish *wish, GrammarPa
         free(tools.items);
         return false;
     }
+    GrammarPart any_tool = join(builder, &tools, grammar_choice);
+    if (format->is_harmony) {
+        *part = any_tool;
+        return true;
+    }
     const GrammarPart of_call[] = {
         opening,
-        join(builder, &tools, grammar_choice),
+        any_tool,
         grammar_markup(builder, wish->tokenizer, format->call_close),
     };
     GrammarPart call = grammar_sequence(builder, of_call, COUNT_OF(of_call));

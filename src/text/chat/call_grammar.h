@@ -13,14 +13,14 @@ typedef struct {
     bool only_strict; /* a tool without a true `strict` takes any arguments */
 } CallWish;
 
-/* One call or more, whose arguments fit their tool's schema once the reply parser has read them.
- * An error has the field "tools", and begins with the tool's name. */
+/* One call or more (in Harmony, one), whose arguments fit their tool's schema once the reply parser
+ * has read them. An error has the field "tools", and begins with the tool's name. */
 bool grammar_calls(GrammarBuilder *builder, const CallWish *wish, GrammarPart *part, Error *error);
 
 /* Whether any of the tools, which may be NULL, has a true `strict`. */
 bool tools_have_strict(const Json *tools);
 
-/* Free text, which such calls may follow. */
+/* Free text, which such calls may follow. Not for Harmony. */
 bool grammar_text_or_calls(GrammarBuilder *builder, const CallWish *wish, GrammarPart *part,
                            Error *error);
 

@@ -32,9 +32,10 @@ const ThinkTags *chat_template_think_tags(const ChatTemplate *chat);
 
 void chat_template_free(ChatTemplate *chat);
 
-/* The spelling of the tokenizer's end token, for tokenizer_find(); NULL if the folder names none.
- * It ends an answer even when generation_config.json does not list it. */
-const char *chat_template_end_token(const ChatTemplate *chat);
+/* Appends the tokens that end an answer even when generation_config.json does not list them: the
+ * tokenizer's end token, and those of the model's format. */
+void chat_template_find_end_tokens(const ChatTemplate *chat, const Tokenizer *tokenizer,
+                                   Tokens *tokens);
 
 /* Fills an empty prompt. Every failure is ERROR_INVALID on a field of the request. */
 bool chat_prompt(const ChatTemplate *chat, const PromptOptions *options,

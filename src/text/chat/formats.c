@@ -2,6 +2,11 @@
 
 #include <string.h>
 
+#include "text/chat/harmony.h"
+
+#define HARMONY_CALL_NAME "openai"
+#define HARMONY_THINK_NAME "openai_gptoss"
+
 #define NO_BLOCK .block_open = "", .block_close = ""
 #define NO_PARAMETERS \
     .key_open = "", .string_open = "", .json_open = "", .untyped_open = "", .value_close = ""
@@ -22,6 +27,20 @@
 /* Where several fit a name or a template, the sample decides; failing that, the one that lists the
  * name first, or the first whose signs are there. */
 const CallFormat CALL_FORMATS[] = {
+    {
+        .names = " " HARMONY_CALL_NAME " ",
+        .syntax = ARGUMENTS_JSON,
+        .after_content = HARMONY_END HARMONY_START HARMONY_ROLE,
+        NO_BLOCK,
+        .between_calls = HARMONY_START HARMONY_ROLE,
+        .call_open = HARMONY_CHANNEL HARMONY_COMMENTARY " " HARMONY_RECIPIENT HARMONY_FUNCTIONS,
+        .name_close = " " HARMONY_CONSTRAIN "json" HARMONY_MESSAGE,
+        .call_close = HARMONY_CALL,
+        NO_PARAMETERS,
+        .prelude = "",
+        .signs = {HARMONY_CHANNEL, HARMONY_MESSAGE},
+        .is_harmony = true,
+    },
     {
         .names = " qwen3_coder qwen3_xml mimo ",
         .syntax = ARGUMENTS_TAGGED,
@@ -114,8 +133,10 @@ const size_t CALL_FORMAT_COUNT = COUNT_OF(CALL_FORMATS);
 
 static const ThinkTags TIGHT_TAGS = {"<think>", "</think>", ""};
 static const ThinkTags SPACED_TAGS = {"<think>", "</think>", "\n\n"};
-static const char THINK_NAMES[] =
-    " qwen3 mimo glm45 glm47 deepseek_r1 deepseek_v3 deepseek_v4 deepseek_v41 kimi_k2 ";
+const ThinkTags HARMONY_TAGS = {HARMONY_CHANNEL HARMONY_ANALYSIS HARMONY_MESSAGE,
+                                HARMONY_END HARMONY_START HARMONY_ROLE, ""};
+static const char THINK_NAMES[] = " qwen3 mimo glm45 glm47 deepseek_r1 deepseek_v3 deepseek_v4 "
+                                  "deepseek_v41 kimi_k2 " HARMONY_THINK_NAME " ";
 
 /* Where the name is in a list of names between spaces, or NULL. */
 static const char *find_name(const char *names, const char *name)
@@ -199,5 +220,29 @@ bool think_tags_find(const TemplateEvidence *evidence, const char *name, const T
     }
     bool spaced = strstr(source, "</think>\\n\\n") || strstr(source, "</think>\n\n");
     *tags = spaced ? &SPACED_TAGS : &TIGHT_TAGS;
+    if (name && strcmp(name, HARMONY_THINK_NAME) == 0) {
+        *tags = &HARMONY_TAGS;
+    }
     return true;
+}
+
+bool formats_find(const TemplateEvidence *evidence, const char *call_name, const char *think_name,
+                  const CallFormat **format, const ThinkTags **tags, Error *error)
+{
+    if (!think_tags_find(evidence, think_name, tags, error)) {
+        return false;
+    }
+    call_name = !call_name && tags_are_harmony(*tags) ? HARMONY_CALL_NAME : call_name;
+    if (!call_format_find(evidence, call_name, format, error)) {
+        return false;
+    }
+    bool is_harmony = *format && (*format)->is_harmony;
+    if (is_harmony && !think_name) {
+        *tags = &HARMONY_TAGS;
+    }
+    return is_harmony == tags_are_harmony(*tags) ||
+           error_set(error, ERROR_INVALID,
+                     "Harmony (gpt-oss) frames both calls and reasoning, so it needs "
+                     "--tool-call-parser " HARMONY_CALL_NAME
+                     " with --reasoning-parser " HARMONY_THINK_NAME "; or leave both out");
 }

@@ -37,6 +37,10 @@ typedef struct {
 
     const char *prelude;  /* may come before a call; read, but not canonical */
     const char *signs[2]; /* a template that spells both teaches this format; NULL if none tell */
+
+    /* A call is a message, whose header has more spellings than the one above (harmony.h). Such a
+     * format always comes with HARMONY_TAGS. */
+    bool is_harmony;
 } CallFormat;
 
 typedef struct {
@@ -54,6 +58,14 @@ typedef enum {
 
 extern const CallFormat CALL_FORMATS[];
 extern const size_t CALL_FORMAT_COUNT;
+
+/* With these, an answer is a run of messages, and REASONING_POSSIBLE is the start of a header. */
+extern const ThinkTags HARMONY_TAGS;
+
+static inline bool tags_are_harmony(const ThinkTags *tags)
+{
+    return tags == &HARMONY_TAGS;
+}
 
 /* Whether no tag marks a call, which is then a JSON object at the start of the content. */
 static inline bool call_format_is_bare(const CallFormat *format)
@@ -77,3 +89,8 @@ bool call_format_find(const TemplateEvidence *evidence, const char *name, const 
                       Error *error);
 bool think_tags_find(const TemplateEvidence *evidence, const char *name, const ThinkTags **tags,
                      Error *error);
+
+/* Both of those. Harmony frames calls and reasoning alike, so one name of it chooses both, and it
+ * is an error beside the name of another format. */
+bool formats_find(const TemplateEvidence *evidence, const char *call_name, const char *think_name,
+                  const CallFormat **format, const ThinkTags **tags, Error *error);

@@ -42,6 +42,9 @@ typedef struct {
     ParserOptions parser;           /* for a chat's earlier calls; its format may be NULL */
 } PromptText;
 
+/* The spelling of the tokenizer's end token; NULL if the folder names none. */
+const char *chat_template_end_token(const ChatTemplate *chat);
+
 /* The text alone. Free `output` after an error too. */
 bool chat_render(const ChatTemplate *chat, const Conversation *conversation, TemplateOutput *output,
                  Error *error);

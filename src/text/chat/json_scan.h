@@ -53,3 +53,15 @@ static inline bool is_blank(char byte)
 {
     return byte == ' ' || byte == '\n' || byte == '\r' || byte == '\t';
 }
+
+/* The text without the blanks round it, whose size replaces `*size`. */
+static inline const char *trim_blanks(const char *text, size_t *size)
+{
+    for (; *size > 0 && is_blank(*text); (*size)--) {
+        text++;
+    }
+    while (*size > 0 && is_blank(text[*size - 1])) {
+        (*size)--;
+    }
+    return text;
+}

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
+#include "text/chat/harmony.h"
 #include "text/chat/json_scan.h"
 
 /* With its kind and size, so that no two sequences of these give the same bytes. */
@@ -76,18 +77,26 @@ static void put_call(Buffer *form, const char *name, const char *arguments, size
 
 static void put_trimmed(Buffer *form, const Buffer *text)
 {
-    size_t start = 0;
-    size_t end = text->size;
-    while (start < end && is_blank(text->data[start])) {
-        start++;
-    }
-    while (start < end && is_blank(text->data[end - 1])) {
-        end--;
-    }
-    put(form, ' ', buffer_text(text) + start, end - start);
+    size_t size = text->size;
+    const char *start = trim_blanks(buffer_text(text), &size);
+    put(form, ' ', start, size);
 }
 
-static Digest meaning_of_first(const Parts *parts, size_t count)
+static void put_texts(Buffer *form, const Buffer *reasoning, const Buffer *content,
+                      const ThinkTags *tags)
+{
+    if (tags_are_harmony(tags)) {
+        Buffer joined = {0};
+        harmony_join(reasoning, content, &joined);
+        put_trimmed(form, &joined);
+        buffer_free(&joined);
+    } else {
+        put_trimmed(form, reasoning);
+        put_trimmed(form, content);
+    }
+}
+
+static Digest meaning_of_first(const Parts *parts, size_t count, const ThinkTags *tags)
 {
     Buffer form = {0};
     Buffer reasoning = {0};
@@ -102,8 +111,7 @@ static Digest meaning_of_first(const Parts *parts, size_t count)
             put_call(&form, part->name, text, size);
         }
     }
-    put_trimmed(&form, &reasoning);
-    put_trimmed(&form, &content);
+    put_texts(&form, &reasoning, &content, tags);
     Digest meaning = digest_extend((Digest){0}, form.data, form.size);
     buffer_free(&form);
     buffer_free(&reasoning);
@@ -111,9 +119,9 @@ static Digest meaning_of_first(const Parts *parts, size_t count)
     return meaning;
 }
 
-Digest meaning_of(const Parts *parts)
+Digest meaning_of(const Parts *parts, const ThinkTags *tags)
 {
-    return meaning_of_first(parts, parts->count);
+    return meaning_of_first(parts, parts->count, tags);
 }
 
 size_t meaning_read(const ParserOptions *options, const char *text, size_t size, Digest *meaning)
@@ -134,7 +142,7 @@ size_t meaning_read(const ParserOptions *options, const char *text, size_t size,
             break;
         }
     }
-    *meaning = meaning_of_first(&parts, count);
+    *meaning = meaning_of_first(&parts, count, options->think_tags);
     parts_free(&parts);
     return end;
 }

@@ -7,8 +7,10 @@
 #include "text/chat/parser.h"
 
 /* Equal for answers that differ only in the white space round their reasoning and content, in where
- * the content stands among the calls, and in the spelling and order of the arguments' JSON. */
-Digest meaning_of(const Parts *parts);
+ * the content stands among the calls, and in the spelling and order of the arguments' JSON. In
+ * Harmony, a preamble counts as the end of the reasoning, where the template has it. `tags` are
+ * those that the parts were read with. */
+Digest meaning_of(const Parts *parts, const ThinkTags *tags);
 
 /* The same for the answer at the start of a text, which ends with its first run of calls. Returns
  * the size of that answer, or 0 if the text has no call. */

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/chat/harmony.h"
 #include "text/chat/parser_state.h"
 
 Parser *parser_create(const ParserOptions *options, Parts *parts)
@@ -12,6 +13,8 @@ Parser *parser_create(const ParserOptions *options, Parts *parts)
         [REASONING_OPEN] = IN_REASONING,
     };
     assert(options->think_tags || options->reasoning == REASONING_CLOSED);
+    assert(!options->format ||
+           options->format->is_harmony == tags_are_harmony(options->think_tags));
     Parser *parser = memory_new(1, sizeof *parser);
     parser->options = *options;
     parser->parts = parts;
@@ -159,6 +162,9 @@ static bool in_content(Parser *parser)
 /* Returns false to wait for more text. */
 static bool step(Parser *parser)
 {
+    if (tags_are_harmony(parser->options.think_tags) && parser->state <= IN_CONTENT) {
+        return parser_step_message(parser);
+    }
     switch (parser->state) {
     case BEFORE_REASONING:
         return before_reasoning(parser);
@@ -205,6 +211,13 @@ static void add_specials(const Tokenizer *tokenizer, const char *marker, Tokens 
 void parser_find_specials(const ParserOptions *options, const Tokenizer *tokenizer,
                           Tokens *specials)
 {
+    if (tags_are_harmony(options->think_tags)) {
+        add_specials(tokenizer,
+                     HARMONY_START HARMONY_CHANNEL HARMONY_CONSTRAIN HARMONY_MESSAGE HARMONY_END
+                         HARMONY_CALL HARMONY_RETURN,
+                     specials);
+        return;
+    }
     if (options->reasoning != REASONING_CLOSED) {
         add_specials(tokenizer, options->think_tags->open, specials);
         add_specials(tokenizer, options->think_tags->close, specials);

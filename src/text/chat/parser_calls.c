@@ -26,6 +26,13 @@ void parser_start_call(Parser *parser)
     parser->state = parser->options.format->syntax == ARGUMENTS_JSON ? AT_MEMBER : AT_NAME;
 }
 
+void parser_start_named_call(Parser *parser, const char *name, size_t size)
+{
+    buffer_append(&parser->call.name, name, size);
+    parser->call.function = tools_find_function(parser->options.tools, parser->call.name.data);
+    parser->state = AT_BODY;
+}
+
 /* A call gets its part once its name is known and its arguments have begun. */
 static void publish(Parser *parser)
 {
@@ -310,7 +317,8 @@ static Match in_arguments(Parser *parser)
             return MATCH_NO;
         }
         if (json_scan_is_whole(&call->scan)) {
-            return advance(parser, AFTER_MEMBER, parser->position + 1);
+            ParserState next = parser->options.format->is_harmony ? AFTER_BODY : AFTER_MEMBER;
+            return advance(parser, next, parser->position + 1);
         }
         buffer_append_byte(&call->arguments, byte);
     }
@@ -342,6 +350,31 @@ static Match at_closing_tag(Parser *parser)
     return match == MATCH_YES || is_end_of_answer(parser, at) ? complete(parser, at) : match;
 }
 
+/* ---- A message's body ---- */
+
+/* The marker is left unread: it is the answer's last token, which a later prompt has anew. */
+static Match after_body(Parser *parser)
+{
+    parser_skip_blanks(parser);
+    size_t at = parser->position;
+    Match match = is_end_of_answer(parser, at) ? MATCH_YES : match_message_end(parser, &at);
+    return match == MATCH_YES ? complete(parser, parser->position) : match;
+}
+
+/* An empty body looks like one that was cut off, so only a tool without parameters may have it. */
+static Match at_body(Parser *parser)
+{
+    const Json *function = parser->call.function;
+    const Json *parameters = json_member(function, "parameters");
+    const Json *properties = json_member(parameters, "properties");
+    bool takes_none = json_object_is_type(properties, json_type_object)
+                          ? json_object_object_length(properties) == 0
+                          : function && !parameters;
+    parser_skip_blanks(parser);
+    Match match = read_arguments_member(parser, parser->position);
+    return match == MATCH_NO && takes_none ? after_body(parser) : match;
+}
+
 bool parser_step_call(Parser *parser)
 {
     static Match (*const STEPS[])(Parser *) = {
@@ -352,6 +385,8 @@ bool parser_step_call(Parser *parser)
         [IN_ARGUMENTS] = in_arguments,
         [AFTER_MEMBER] = after_member,
         [AT_CLOSING_TAG] = at_closing_tag,
+        [AT_BODY] = at_body,
+        [AFTER_BODY] = after_body,
     };
     Match match = STEPS[parser->state](parser);
     /* A step that fails may have read a name that makes this no call at all. */

@@ -1,5 +1,6 @@
 /* What the files of the reply parser share. parser.c runs the machine and reads what lies outside
- * calls, parser_calls.c reads a call, and parser_match.c finds markers.
+ * calls, parser_calls.c reads a call, and parser_match.c finds markers. In Harmony,
+ * parser_harmony.c reads what lies outside calls.
  *
  * A step decides only on what more text cannot change, and otherwise waits and leaves no trace.
  * That is why cuts make no difference. What a step reads again after waiting is bounded. */
@@ -29,6 +30,9 @@ typedef enum {
     IN_ARGUMENTS,
     AFTER_MEMBER,
     AT_CLOSING_TAG,
+    /* In Harmony, round IN_ARGUMENTS: */
+    AT_BODY,
+    AFTER_BODY,
 } ParserState;
 
 /* The call that is being read. */
@@ -58,6 +62,7 @@ struct Parser {
     size_t held;     /* the text from here to `position` is content, unless it turns out a call's */
     bool after_text; /* content other than white space has come since the last call */
     bool in_block;   /* the last thing read was a call */
+    bool begins_message; /* in Harmony: nothing of this body has been given out */
     PendingCall call;
 };
 
@@ -93,7 +98,18 @@ Match match_call_opening(const Parser *parser, size_t *at);
 /* For when the position is after that opening. */
 void parser_start_call(Parser *parser);
 
+/* For when the position is after a header that named the tool. */
+void parser_start_named_call(Parser *parser, const char *name, size_t size);
+
 /* One step inside a call. Returns false to wait for more text. */
 bool parser_step_call(Parser *parser);
 
 void pending_call_free(PendingCall *call);
+
+/* ---- parser_harmony.c ---- */
+
+/* Any of the markers that close a message. */
+Match match_message_end(const Parser *parser, size_t *at);
+
+/* One step outside a call. Returns false to wait for more text. */
+bool parser_step_message(Parser *parser);

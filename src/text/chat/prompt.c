@@ -124,8 +124,11 @@ static bool may_stand_in(const Progress *progress, const RecalledAnswer *answer)
         return true;
     }
     input.guards = NULL;
-    return tokenizer_count_specials(progress->tokenizer, &input, answer->start, answer->end) ==
-           answer->shown_specials;
+    size_t spelled =
+        tokenizer_count_specials(progress->tokenizer, &input, answer->start, answer->end);
+    /* A template may write a call with fewer markers than the model did, as Harmony's does. */
+    return answer->by_meaning ? spelled <= answer->shown_specials
+                              : spelled == answer->shown_specials;
 }
 
 static void put_answer(Progress *progress, const RecalledAnswer *answer)

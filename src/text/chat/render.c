@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/memory.h"
+#include "text/chat/harmony.h"
 #include "text/chat/internal.h"
 #include "text/tokenizer/characters.h"
 
@@ -32,6 +33,7 @@ static const struct {
 
 typedef struct {
     const TemplateVariant *variant;
+    bool is_harmony;
     Json *object;
     TemplateMark *marks;
     size_t mark_count;
@@ -113,6 +115,9 @@ static Json *describe_message(Variables *variables, const Message *message, Orig
         json_object_object_add(object, "reasoning", string_of(&message->reasoning));
         json_object_object_add(object, "reasoning_content", string_of(&message->reasoning));
     }
+    if (message->reasoning.data && variables->is_harmony) {
+        json_object_object_add(object, "thinking", string_of(&message->reasoning));
+    }
     if (message->name) {
         json_object_object_add(object, "name", json_object_new_string(message->name));
     }
@@ -177,7 +182,8 @@ static Variables describe(const ChatTemplate *chat, const TemplateVariant *varia
                           const Conversation *conversation)
 {
     Json *object = copy_default_kwargs(chat);
-    Variables variables = {.variant = variant, .object = object};
+    Variables variables = {
+        .variant = variant, .is_harmony = tags_are_harmony(chat->think_tags), .object = object};
     json_object_object_add(object, "documents", NULL);
     if (conversation->template_kwargs) {
         json_object_object_foreach(conversation->template_kwargs, key, value)
@@ -264,6 +270,20 @@ static const TemplateVariant *variant_for(const ChatTemplate *chat,
     return has_tools(conversation) && chat->tool_use.compiled ? &chat->tool_use : &chat->usual;
 }
 
+static bool run_template(const Variables *variables, TemplateOutput *output, Error *error)
+{
+    TemplateInput input = {
+        .variables = variables->object,
+        .marks = variables->marks,
+        .mark_count = variables->mark_count,
+        .now = time(NULL),
+    };
+    Error cause = {0};
+    return template_render(variables->variant->compiled, &input, output, &cause) ||
+           error_field(error, "messages", "the chat template does not accept these messages: %s",
+                       cause.message);
+}
+
 bool chat_render(const ChatTemplate *chat, const Conversation *conversation, TemplateOutput *output,
                  Error *error)
 {
@@ -273,20 +293,19 @@ bool chat_render(const ChatTemplate *chat, const Conversation *conversation, Tem
                            "this model has no chat template, so it cannot take messages: give it "
                            "one with --chat-template, or ask for a plain completion");
     }
-    Variables variables = describe(chat, variant, conversation);
-    TemplateInput input = {
-        .variables = variables.object,
-        .marks = variables.marks,
-        .mark_count = variables.mark_count,
-        .now = time(NULL),
-    };
-    bool ok = template_render(variant->compiled, &input, output, error);
+    bool is_harmony = tags_are_harmony(chat->think_tags);
+    Conversation fitted = {0};
+    if (is_harmony) {
+        harmony_fit_conversation(conversation, &fitted);
+    }
+    Variables variables = describe(chat, variant, is_harmony ? &fitted : conversation);
+    bool ok = (!is_harmony || harmony_fit_effort(variables.object, error)) &&
+              run_template(&variables, output, error);
     json_object_put(variables.object);
     free(variables.marks);
+    conversation_free(&fitted);
     if (!ok) {
-        Error cause = *error;
-        return error_field(error, "messages",
-                           "the chat template does not accept these messages: %s", cause.message);
+        return false;
     }
     if (characters_valid_size(output->text.data, output->text.size) < output->text.size) {
         return error_field(error, "messages", "the messages or tools are not valid UTF-8");

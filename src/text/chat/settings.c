@@ -1,6 +1,7 @@
 /* What the command line says of chats, and what a template tells of its model's formats. */
 #include <string.h>
 
+#include "text/chat/harmony.h"
 #include "text/chat/internal.h"
 
 static const char SAMPLE_TOOLS[] =
@@ -45,11 +46,25 @@ bool chat_template_configure(ChatTemplate *chat, const ChatSettings *settings, E
     render_sample(chat, &sample);
     const TemplateVariant *variant = chat->tool_use.compiled ? &chat->tool_use : &chat->usual;
     TemplateEvidence evidence = {buffer_text(&variant->source), buffer_text(&sample.text)};
-    bool ok = call_format_find(&evidence, settings->tool_call_parser, &chat->call_format, error) &&
-              think_tags_find(&evidence, settings->reasoning_parser, &chat->think_tags, error);
+    bool ok = formats_find(&evidence, settings->tool_call_parser, settings->reasoning_parser,
+                           &chat->call_format, &chat->think_tags, error);
     template_output_free(&sample);
     return ok && (!settings->default_kwargs ||
                   read_default_kwargs(chat, settings->default_kwargs, error));
+}
+
+void chat_template_find_end_tokens(const ChatTemplate *chat, const Tokenizer *tokenizer,
+                                   Tokens *tokens)
+{
+    /* gpt-oss's first generation_config.json, and the copies made of it, lack <|call|>. */
+    const char *spellings[] = {chat_template_end_token(chat), HARMONY_RETURN, HARMONY_CALL};
+    size_t count = tags_are_harmony(chat->think_tags) ? COUNT_OF(spellings) : 1;
+    for (size_t i = 0; i < count; i++) {
+        int32_t token = tokenizer_find(tokenizer, spellings[i]);
+        if (token >= 0 && !tokens_contain(tokens, token)) {
+            tokens_push(tokens, token);
+        }
+    }
 }
 
 const CallFormat *chat_template_call_format(const ChatTemplate *chat)
