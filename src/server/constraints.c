@@ -293,7 +293,9 @@ static bool set_budget(const Service *service, const Recipe *recipe, Constraint 
         find_reopening(service, &constraint->reopening);
     }
     EncodeInput tag = {.text = recipe->tags->close, .size = strlen(recipe->tags->close)};
-    return tokenizer_encode(recipe->tokenizer, &tag, &constraint->closing, error);
+    PromptOptions options = {recipe->tokenizer, .vocabulary = service->rules->vocabulary};
+    return tokenizer_encode(recipe->tokenizer, &tag, &constraint->closing, error) &&
+           prompt_check_tokens(&options, &constraint->closing, "thinking_token_budget", error);
 }
 
 bool job_constrain(const Service *service, const Demands *demands, Job *job, Error *error)

@@ -141,6 +141,26 @@ static void put_answer(Progress *progress, const RecalledAnswer *answer)
     progress->done = answer->end;
 }
 
+bool prompt_check_tokens(const PromptOptions *options, const Tokens *tokens, const char *field,
+                         Error *error)
+{
+    for (size_t i = 0; options->vocabulary > 0 && i < tokens->count; i++) {
+        int32_t token = tokens->ids[i];
+        if (token >= options->vocabulary) {
+            Buffer spelling = {0};
+            tokenizer_spelling(options->tokenizer, token, &spelling);
+            error_field(
+                error, field,
+                "the text needs the token id %d (%.80s), but the model's ids go from 0 to %d; "
+                "change the %s, or serve the model with its own tokenizer",
+                token, buffer_text(&spelling), options->vocabulary - 1, field);
+            buffer_free(&spelling);
+            return false;
+        }
+    }
+    return true;
+}
+
 /* An answer's start was the end of an earlier prompt, so a cut there gives that prompt's tokens. */
 bool prompt_encode(const PromptOptions *options, const PromptText *source, Prompt *prompt,
                    Error *error)
@@ -168,7 +188,8 @@ bool prompt_encode(const PromptOptions *options, const PromptText *source, Promp
         }
     }
     recall_free(&recall);
-    return ok && encode_until(&progress, source->input.size, error);
+    return ok && encode_until(&progress, source->input.size, error) &&
+           prompt_check_tokens(options, &prompt->tokens, source->field, error);
 }
 
 bool text_prompt(const PromptOptions *options, const char *text, size_t size,

@@ -11,6 +11,8 @@ typedef struct {
     const char *salt;      /* or NULL */
     /* If not 0, a text with several times this many tokens is refused before all of it is read. */
     size_t context;
+    /* If not 0, the rows of the model's embedding table. A tokenizer may have more tokens. */
+    int32_t vocabulary;
 } PromptOptions;
 
 /* A zeroed one is empty. */
@@ -29,6 +31,10 @@ typedef struct {
  * the field "prompt". For a conversation, see text/chat/chat.h. */
 bool text_prompt(const PromptOptions *options, const char *text, size_t size,
                  bool add_special_tokens, Prompt *prompt, Error *error);
+
+/* Refuses a token that the model has no row for, by its spelling, with an error on the field. */
+bool prompt_check_tokens(const PromptOptions *options, const Tokens *tokens, const char *field,
+                         Error *error);
 
 /* Leaves it empty. */
 void prompt_free(Prompt *prompt);
