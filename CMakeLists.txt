@@ -44,7 +44,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 include(cmake/cuda.cmake)
+include(cmake/embed.cmake)
 include(cmake/page.cmake)
+embed_file(DEEPSEEK_V4_TEMPLATE text/chat/builtin/builtin.h text/chat/builtin/deepseek_v4.jinja)
 
 file(GLOB cli_sources CONFIGURE_DEPENDS src/cli/*.c)
 list(FILTER cli_sources EXCLUDE REGEX "/main\\.c$")

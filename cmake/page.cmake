@@ -58,12 +58,4 @@ function(page_join result)
 endfunction()
 
 page_join(page_html)
-string(HEX "${page_html}" page_bytes)
-string(REGEX REPLACE "(..)" "0x\\1,\n" page_bytes "${page_bytes}")
-file(CONFIGURE OUTPUT page.c CONTENT [[
-#include "server/page/page.h"
-
-const unsigned char PAGE_HTML[] = {
-@page_bytes@0};
-]] @ONLY)
-target_sources(nybble_library PRIVATE ${PROJECT_BINARY_DIR}/page.c)
+embed_text(PAGE_HTML server/page/page.h "${page_html}")

@@ -72,7 +72,8 @@ static Json *load(Loaded *loaded, const Json *request, Error *error)
     if (loaded->tokenizer) {
         loaded->chat = chat_template_load(folder, string_at(request, "chat_template"), error);
     }
-    return loaded->chat ? json_object_new_int(tokenizer_size(loaded->tokenizer)) : NULL;
+    bool ok = loaded->chat && chat_template_configure(loaded->chat, &(ChatSettings){0}, error);
+    return ok ? json_object_new_int(tokenizer_size(loaded->tokenizer)) : NULL;
 }
 
 static bool encode_request(const Loaded *loaded, const Json *request, Tokens *tokens, Error *error)

@@ -415,7 +415,12 @@ static bool build_calls(GrammarBuilder *builder, const CallWish *wish, GrammarPa
     };
     GrammarPart call = grammar_sequence(builder, of_call, COUNT_OF(of_call));
     GrammarPart next = both(builder, literal(builder, format->between_calls), call);
+    /* DeepSeek's models write the gap before a block even where no content comes first. */
+    GrammarPart gap = *format->block_open
+                          ? grammar_repeat(builder, literal(builder, format->after_content), 0, 1)
+                          : literal(builder, "");
     const GrammarPart of_block[] = {
+        gap,
         grammar_markup(builder, wish->tokenizer, format->block_open),
         call,
         wish->only_one ? literal(builder, "") : grammar_repeat(builder, next, 0, GRAMMAR_UNBOUNDED),

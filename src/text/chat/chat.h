@@ -12,8 +12,9 @@
 typedef struct ChatTemplate ChatTemplate;
 
 /* Reads the template and the special tokens' names from a model's folder. `override` is NULL, or
- * the value of --chat-template: a file's path or a template's text. A model without a template
- * still loads, since it can complete text; chat_prompt() then says what to do. */
+ * the value of --chat-template: a file's path or a template's text. A few families have a built-in
+ * one. A model without any still loads, since it can complete text; chat_prompt() then says what to
+ * do. */
 ChatTemplate *chat_template_load(const char *folder, const char *override, Error *error);
 
 /* The values of three flags; each may be NULL. */

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "text/chat/builtin/builtin.h"
 #include "text/chat/internal.h"
 
 enum {
@@ -125,6 +126,31 @@ static bool has_template(const ChatTemplate *chat)
     return chat->usual.compiled || chat->tool_use.compiled;
 }
 
+static const struct {
+    const char *model_type;
+    const unsigned char *source;
+} BUILTIN_TEMPLATES[] = {
+    {"deepseek_v4", DEEPSEEK_V4_TEMPLATE},
+};
+
+/* What is wrong with config.json is for the model's loader to say. */
+static bool load_builtin(ChatTemplate *chat, const char *folder, Error *error)
+{
+    Error ignored;
+    Json *config = NULL;
+    json_read_optional(folder, "config.json", &config, &ignored);
+    const char *model_type = json_object_get_string(json_member(config, "model_type"));
+    bool ok = true;
+    for (size_t i = 0; model_type && i < COUNT_OF(BUILTIN_TEMPLATES); i++) {
+        if (strcmp(model_type, BUILTIN_TEMPLATES[i].model_type) == 0) {
+            buffer_append_text(&chat->usual.source, (const char *)BUILTIN_TEMPLATES[i].source);
+            ok = compile(&chat->usual, error);
+        }
+    }
+    json_object_put(config);
+    return ok;
+}
+
 static bool load_from_folder(ChatTemplate *chat, const char *folder, Error *error)
 {
     if (!load_optional_file(&chat->usual, folder, "chat_template.jinja", error) ||
@@ -141,7 +167,7 @@ static bool load_from_folder(ChatTemplate *chat, const char *folder, Error *erro
               error_prefix(error, "%s/%s", folder, CONFIGS[i]));
         json_object_put(config);
     }
-    return ok;
+    return ok && (has_template(chat) || load_builtin(chat, folder, error));
 }
 
 static bool load_override(ChatTemplate *chat, const char *override, Error *error)
