@@ -118,6 +118,15 @@ FORMATS = {
         before_json=">",
         after_value="</parameter>",
     ),
+    "spaced-mimo": Format(
+        "<tool_call>\n<function=",
+        ">\n",
+        "</function>\n</tool_call>",
+        before_key="<parameter=",
+        before_text=">",
+        before_json=">",
+        after_value="</parameter>\n",
+    ),
     "glm": Format(
         "<tool_call>",
         "",

@@ -24,7 +24,7 @@
         .signs = {"｜DSML｜", (sign)},                                                            \
     }
 
-/* Where several fit a name or a template, the sample decides; failing that, the one that lists the
+/* Where several fit a name or a template, the sample decides; failing that, the last that lists the
  * name first, or the first whose signs are there. */
 const CallFormat CALL_FORMATS[] = {
     {
@@ -55,6 +55,21 @@ const CallFormat CALL_FORMATS[] = {
         .value_close = "\n</parameter>\n",
         .prelude = "",
         .signs = {"<tool_call>", "<parameter="},
+    },
+    {
+        /* MiMo before V2.6: Qwen's lines between the tags, but none round a value. */
+        .names = " mimo qwen3_coder qwen3_xml ",
+        .syntax = ARGUMENTS_TAGGED,
+        .after_content = "",
+        NO_BLOCK,
+        .between_calls = "",
+        .call_open = "<tool_call>\n<function=",
+        .name_close = ">\n",
+        .call_close = "</function>\n</tool_call>",
+        .key_open = "<parameter=",
+        VALUES_OPEN(">"),
+        .value_close = "</parameter>\n",
+        .prelude = "",
     },
     {
         .names = " mimo qwen3_coder qwen3_xml ",
@@ -175,7 +190,9 @@ static bool refuse_call_format(const char *name, Error *error)
     Buffer known = {0};
     for (size_t i = 0; i < CALL_FORMAT_COUNT; i++) {
         const char *first = CALL_FORMATS[i].names;
-        buffer_append(&known, first, 1 + strcspn(first + 1, " "));
+        if (i == 0 || strcmp(first, CALL_FORMATS[i - 1].names) != 0) {
+            buffer_append(&known, first, 1 + strcspn(first + 1, " "));
+        }
     }
     error_set(error, ERROR_INVALID,
               "--tool-call-parser %.40s is not supported; leave it out, or use one of:%s", name,
