@@ -15,11 +15,13 @@ static const char *const PATHS[] = {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
-    static RequestRig rig;
-    if (!rig.service.rules) {
-        request_rig_open(&rig);
+    static RequestRig rigs[2];
+    bool in_harmony = size / COUNT_OF(PATHS) % 2;
+    RequestRig *rig = &rigs[in_harmony];
+    if (!rig->service.rules) {
+        request_rig_open(rig, in_harmony);
     }
-    request_rig_run(&rig, PATHS[size % COUNT_OF(PATHS)], (const char *)data, size);
+    request_rig_run(rig, PATHS[size % COUNT_OF(PATHS)], (const char *)data, size);
 
     Buffer body = {0};
     buffer_append_text(&body,
@@ -27,7 +29,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     buffer_append(&body, data, size);
     buffer_append_text(&body, "\"\":0}");
     for (size_t i = 0; i < COUNT_OF(PATHS); i++) {
-        request_rig_run(&rig, PATHS[i], body.data, body.size);
+        request_rig_run(rig, PATHS[i], body.data, body.size);
     }
     buffer_free(&body);
     return 0;

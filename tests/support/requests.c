@@ -44,7 +44,7 @@ static Tokenizer *make_tokenizer(Error *error)
     return tokenizer;
 }
 
-void request_rig_open(RequestRig *rig)
+void request_rig_open(RequestRig *rig, bool in_harmony)
 {
     Error error = {0};
     rig->rules = (RequestRules){
@@ -62,6 +62,9 @@ void request_rig_open(RequestRig *rig)
     };
     assert(rig->service.tokenizer && rig->service.chat_template);
     ChatSettings settings = {.tool_call_parser = "hermes", .reasoning_parser = "qwen3"};
+    if (in_harmony) {
+        settings = (ChatSettings){.tool_call_parser = "openai"};
+    }
     bool configured =
         chat_template_configure((ChatTemplate *)rig->service.chat_template, &settings, &error);
     assert(configured);
@@ -134,8 +137,16 @@ static void send_phrases(Generation *generation, Choice *choice, Random *random)
         "<tool_call>{\"name\": \"f\", \"arguments\": {\"input\": \"x\"}}</tool_call>",
         "<tool_call>{\"name\": \"f\", \"arguments\": {\"input\": ",
     };
+    static const char *const MESSAGES[COUNT_OF(PHRASES)] = {
+        "<|channel|>analysis<|message|>r",
+        "<|end|><|start|>assistant<|channel|>commentary<|message|>c",
+        "<|channel|>commentary to=functions.f<|message|>{\"input\": \"x\"}<|call|>",
+        "<|channel|>commentary to=functions.f<|message|>{\"input\": ",
+    };
+    const char *const *phrases =
+        tags_are_harmony(generation->job.parser.think_tags) ? MESSAGES : PHRASES;
     for (uint32_t count = random_below(random, 4); count > 0; count--) {
-        for (const char *at = PHRASES[random_below(random, COUNT_OF(PHRASES))]; *at; at++) {
+        for (const char *at = phrases[random_below(random, COUNT_OF(PHRASES))]; *at; at++) {
             send_token(generation, choice, (Event){EVENT_TOKEN, .token = *at}, random);
         }
     }

@@ -9,8 +9,9 @@ typedef struct {
     Service service;
 } RequestRig;
 
-/* A tokenizer of the 256 bytes and one end token, and a small chat template. */
-void request_rig_open(RequestRig *rig);
+/* A tokenizer of the 256 bytes and one end token, and a small chat template. Answers are in
+ * Harmony, or else have <think> and Hermes's calls. */
+void request_rig_open(RequestRig *rig, bool in_harmony);
 void request_rig_close(RequestRig *rig);
 
 /* Returns whether the route accepted the body. Aborts unless an error is a client's error, all that

@@ -127,11 +127,10 @@ static void make_body(Random *random, const char *needed, Buffer *body)
     }
 }
 
-static void any_body_is_refused_or_answered_in_json(void **state)
+static void run_random_bodies(bool in_harmony)
 {
-    (void)state;
     RequestRig rig;
-    request_rig_open(&rig);
+    request_rig_open(&rig, in_harmony);
     Random random = {.seed = 1};
     for (size_t route = 0; route < COUNT_OF(ROUTES); route++) {
         int accepted = 0;
@@ -144,6 +143,13 @@ static void any_body_is_refused_or_answered_in_json(void **state)
         assert_in_range(accepted, ROUNDS / 10, ROUNDS - ROUNDS / 10);
     }
     request_rig_close(&rig);
+}
+
+static void any_body_is_refused_or_answered_in_json(void **state)
+{
+    (void)state;
+    run_random_bodies(false);
+    run_random_bodies(true);
 }
 
 static void written_text_reads_back(void **state)
@@ -189,7 +195,7 @@ static void a_body_of_countless_objects_is_not_parsed(void **state)
 {
     (void)state;
     RequestRig rig;
-    request_rig_open(&rig);
+    request_rig_open(&rig, false);
     for (int quoted = 0; quoted < 2; quoted++) {
         Buffer body = {0};
         buffer_printf(&body, "{\"prompt\":\"a\",\"other\":%s", quoted ? "\"\\\"" : "[");
@@ -207,7 +213,7 @@ static void long_stop_strings_are_limited_over_all_choices(void **state)
 {
     (void)state;
     RequestRig rig;
-    request_rig_open(&rig);
+    request_rig_open(&rig, false);
     int most = JOB_MAX_ALL_STOP_BYTES / JOB_MAX_STOPS / JOB_MAX_STOP_BYTES;
     for (int n = most; n <= most + 1; n++) {
         Buffer body = {0};
