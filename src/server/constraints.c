@@ -302,8 +302,8 @@ bool job_constrain(const Service *service, const Demands *demands, Job *job, Err
 {
     Recipe recipe = {demands, service->tokenizer, .reasoning = job->prompts[0].reasoning};
     recipe.tags = service->chat_template ? chat_template_think_tags(service->chat_template) : NULL;
-    bool has_budget =
-        recipe.reasoning != REASONING_CLOSED && demands->thinking_budget != NO_THINKING_BUDGET;
+    bool has_budget = recipe.tags && recipe.reasoning != REASONING_CLOSED &&
+                      demands->thinking_budget != NO_THINKING_BUDGET;
     bool has_form =
         forces_call(demands) || demands->output != OUTPUT_FREE || only_guards_calls(demands);
     return (!has_budget || set_budget(service, &recipe, &job->constraint, error)) &&

@@ -72,8 +72,7 @@ static bool tail_ends_with(const ChoiceGuide *guide, const char *text)
     return tail->size >= size && memcmp(tail->data + tail->size - size, text, size) == 0;
 }
 
-/* With its budget spent, a model that went back to reasoning would be sent out again without end.
- */
+/* A model that went back to reasoning with no budget left would be sent out again and again. */
 static void bar_reasoning(const ChoiceGuide *guide, uint32_t *mask)
 {
     const Constraint *constraint = &guide->job->constraint;

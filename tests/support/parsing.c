@@ -126,19 +126,9 @@ ParserOptions parsing_random_options(Random *random, Json *tools)
 void parsing_append_marker(const ParserOptions *options, size_t index, Buffer *text)
 {
     static const char *const HARMONY[] = {
-        HARMONY_START,
-        HARMONY_ROLE,
-        HARMONY_CHANNEL,
-        HARMONY_CONSTRAIN,
-        HARMONY_MESSAGE,
-        HARMONY_END,
-        HARMONY_CALL,
-        HARMONY_RETURN,
-        HARMONY_ANALYSIS,
-        HARMONY_COMMENTARY,
-        HARMONY_FINAL,
-        " " HARMONY_RECIPIENT,
-        " " HARMONY_RECIPIENT HARMONY_FUNCTIONS "g",
+        HARMONY_START, HARMONY_ROLE, HARMONY_CHANNEL,   HARMONY_CONSTRAIN, HARMONY_MESSAGE,
+        HARMONY_END,   HARMONY_CALL, HARMONY_RETURN,    HARMONY_ANALYSIS,  HARMONY_COMMENTARY,
+        HARMONY_FINAL, " to=",       " to=functions.g",
     };
     const CallFormat *format = options->format;
     if (format->is_harmony) {

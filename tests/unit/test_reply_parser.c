@@ -184,7 +184,7 @@ static void test_harmony_calls(void **state)
 {
     (void)state;
     static const char *const HEADERS[] = {
-        TO("f"),
+        "<|channel|>commentary to=functions.f <|constrain|>json<|message|>",
         "<|channel|>commentary to=functions.f<|constrain|>json<|message|>",
         "<|channel|>commentary to=functions.f<|message|>",
         " to=functions.f<|channel|>commentary json<|message|>",

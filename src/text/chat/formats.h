@@ -20,6 +20,9 @@ typedef enum {
 typedef struct {
     const char *names; /* vLLM's for it, each between spaces */
     ArgumentSyntax syntax;
+    /* A call is a message, whose header has more spellings than the one below (harmony.h). Such a
+     * format always comes with HARMONY_TAGS. */
+    bool is_harmony;
     const char *after_content;
     const char *block_open;
     const char *between_calls;
@@ -37,10 +40,6 @@ typedef struct {
 
     const char *prelude;  /* may come before a call; read, but not canonical */
     const char *signs[2]; /* a template that spells both teaches this format; NULL if none tell */
-
-    /* A call is a message, whose header has more spellings than the one above (harmony.h). Such a
-     * format always comes with HARMONY_TAGS. */
-    bool is_harmony;
 } CallFormat;
 
 typedef struct {

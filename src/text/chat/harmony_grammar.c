@@ -21,18 +21,12 @@ GrammarPart grammar_harmony_header(GrammarBuilder *builder, const Tokenizer *tok
         grammar_choice(builder, PARTS(grammar_sequence(builder, PARTS(channel, recipient)),
                                       grammar_sequence(builder, PARTS(recipient, channel))));
 
-    static const char *const ENDINGS[] = {
-        " " HARMONY_CONSTRAIN "json" HARMONY_MESSAGE,
-        HARMONY_CONSTRAIN "json" HARMONY_MESSAGE,
-        " json" HARMONY_MESSAGE,
-        HARMONY_MESSAGE,
-    };
-    GrammarPart endings[COUNT_OF(ENDINGS)];
-    for (size_t i = 0; i < COUNT_OF(ENDINGS); i++) {
-        endings[i] = grammar_markup(builder, tokenizer, ENDINGS[i]);
-    }
-    return grammar_sequence(builder,
-                            PARTS(address, grammar_choice(builder, endings, COUNT_OF(endings))));
+    GrammarPart type = grammar_choice(
+        builder, PARTS(grammar_markup(builder, tokenizer, " " HARMONY_CONSTRAIN "json"),
+                       grammar_markup(builder, tokenizer, HARMONY_CONSTRAIN "json"),
+                       grammar_markup(builder, tokenizer, " json")));
+    return grammar_sequence(builder, PARTS(address, grammar_repeat(builder, type, 0, 1),
+                                           grammar_markup(builder, tokenizer, HARMONY_MESSAGE)));
 }
 
 /* A header that the parser would take needs this marker, so a text without it stays one body. */
