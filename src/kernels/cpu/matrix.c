@@ -238,6 +238,17 @@ bool cpu_matrix_randomize(Device *device, Matrix *matrix, uint64_t seed, float d
     return true;
 }
 
+/* narrow_weight(), in steps that every vector unit has. Adding a number whose last place is that of
+ * E4M3 does the rounding. The factor keeps all weights below the largest E4M3. */
+static inline float round_weight(float weight, float factor)
+{
+    const int32_t exponent_bits = 0x7F800000;
+    float scaled = weight * factor;
+    int32_t octave = (int32_t)float_to_bits(scaled) & exponent_bits;
+    float large = float_from_bits(MAX(octave, (int32_t)float_to_bits(0x1p-6F))) * 0x1.8p20F;
+    return ((scaled + large) - large) / factor;
+}
+
 void panel_widen_fp4(const CpuMatrix *matrix, size_t panel, int first_column, bool to_e4m3,
                      float *widened)
 {
@@ -260,7 +271,7 @@ void panel_widen_fp4(const CpuMatrix *matrix, size_t panel, int first_column, bo
         uint8_t largest = matrix->largest_scales[panel / matrix->panels_per_expert];
         float factor = narrow_weight_factor(fp4_scale_to_float(format, largest));
         for (int i = 0; i < MATRIX_COLUMN_UNIT * PANEL_ROWS; i++) {
-            widened[i] = narrow_weight(widened[i], factor);
+            widened[i] = round_weight(widened[i], factor);
         }
     }
 }
