@@ -9,6 +9,7 @@ import subprocess
 
 import pytest
 
+from support.converting import convert
 from support.server import refusal
 
 SMALL = ("--device", "cpu", "--threads", 1, "--kv-cache-memory-bytes", "16M")
@@ -51,6 +52,39 @@ DEEPSEEK = """
     --kv-transfer-config '{"kv_connector":"LMCacheMPConnector","kv_role":"kv_both"}'
     --prefill-compute-share auto --prefill-compute-half-life smooth --prefix-match-unit 64
     --limit-mm-per-prompt '{"video":0}' --mm-processor-cache-type shm --load-format mxfp4_csf
+"""
+
+GLM_PROFILE = """
+    --served-model-name GLM-5.3-Flash --quantization modelopt_mixed --block-size 256
+    --max-num-seqs 8 --prefill-compute-share 0.4 --max-parallel-prefills 1
+    --attention-backend B12X --linear-backend b12x --recurrent-checkpoint-policy request_boundaries
+    --reasoning-parser glm45 --tool-call-parser glm47
+    --default-chat-template-kwargs '{"reasoning_effort":"high","clear_thinking":false}'
+    --override-generation-config '{"temperature":1.0,"top_p":0.95}'
+    --speculative-config '{"method":"mtp","num_speculative_tokens":3}'
+"""
+GLM_ON_2 = """
+    --tensor-parallel-size 2 --decode-context-parallel-size 2 --max-model-len -1
+    --max-num-batched-tokens 3072 --kv-cache-memory-bytes 4777312256 --load-format safetensors
+    --cp-kv-cache-interleave-size 4 --dcp-kv-cache-interleave-size 4 --moe-backend b12x
+"""
+GLM_ON_3 = """
+    --tensor-parallel-size 3 --enable-expert-parallel --moe-backend flashinfer_cutlass
+    --max-model-len 1048576 --max-num-batched-tokens 4096
+"""
+DEEPSEEK_ON_2 = """
+    --served-model-name DeepSeek-V4-Flash --tensor-parallel-size 2 --max-model-len -1
+    --max-num-seqs 8 --max-num-batched-tokens 4096 --block-size 256 --trust-remote-code
+    --tokenizer-mode deepseek_v4 --reasoning-parser deepseek_v4 --tool-call-parser deepseek_v4
+    --default-chat-template-kwargs '{"thinking":true,"reasoning_effort":"high"}'
+    --speculative-config '{"method":"dspark","num_speculative_tokens":5}'
+"""
+MIMO_ON_4 = """
+    --served-model-name MiMo-V2.6-Flash --tensor-parallel-size 4 --max-model-len 1048576
+    --max-num-batched-tokens 4096 --max-num-seqs 8 --prefill-compute-share 0.8
+    --reasoning-parser mimo --tool-call-parser mimo --generation-config vllm
+    --hf-overrides '{"architectures":["MiMoV2ForCausalLM"]}'
+    --speculative-config '{"method":"dflash","num_speculative_tokens":7}'
 """
 
 
@@ -107,6 +141,30 @@ def test_the_line_for_qwen38_flash_next_serves(serve, tiny_model):
         "--speculative-config",
     ]
     assert len(notices) == 5  # one for each reason
+
+
+@pytest.mark.parametrize(
+    ("family", "line", "ranks"),
+    [
+        pytest.param("qwen4_exp", QWEN + "--tensor-parallel-size 2", 2, id="qwen-2"),
+        pytest.param("glm5_next", GLM_PROFILE + GLM_ON_2, 2, id="glm-2"),
+        pytest.param("glm5_next", GLM_PROFILE + GLM_ON_3, 3, id="glm-3"),
+        pytest.param("deepseek_v4", DEEPSEEK_ON_2, 2, id="deepseek-2"),
+        pytest.param("mimo_v2_flash", MIMO_ON_4, 4, id="mimo-4"),
+    ],
+)
+def test_the_lines_for_several_cards_serve(
+    nybble, serve, tiny_model, tmp_path, family, line, ranks
+):
+    context = 262144 if family == "qwen4_exp" else 1048576
+    source = tiny_model(family, max_position_embeddings=context)
+    model = convert(nybble, source, tmp_path / "nvfp4", "-q", "nvfp4")
+    server = serve(model, *shlex.split(COMMON + line), "--device", "cpu")
+    [served] = server.get("/v1/models").json()["data"]
+    assert served["id"] in line.split() and served["max_model_len"] == context
+    assert f"{ranks} ranks" in server.log
+    answer = server.chat("Hello", model=served["id"], max_tokens=4, ignore_eos=True)
+    assert answer["usage"]["completion_tokens"] == 4
 
 
 @pytest.mark.parametrize("line", [GLM, DEEPSEEK], ids=["glm", "deepseek"])
