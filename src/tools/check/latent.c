@@ -46,26 +46,29 @@ typedef struct {
     CheckSize size;
     int heads;
     int width;
+    bool fp8; /* its latents are not normed, or two right results could round apart */
     const Contexts *contexts;
     int window;
     int ratio;
     int index_heads;
     int budget;
-    bool fp8; /* its latents are not normed, or two right results could round apart */
 } LatentCase;
 
 static const LatentCase cases[] = {
-    {CHECK_SMALL, 2, 64, &contexts_brief_turns, .index_heads = 3, .budget = 2},
-    {CHECK_MEDIUM, 3, 128, &contexts_turns, .index_heads = 8, .budget = 16, .fp8 = true},
-    {CHECK_MEDIUM, 2, 64, &contexts_edges, .window = 0},
-    {CHECK_LARGE, 8, 512, &contexts_long_turns, .index_heads = 32, .budget = 16},
-    {CHECK_SMALL, 2, 64, &contexts_brief_turns, .window = 5},
-    {CHECK_SMALL, 2, 128, &contexts_brief_turns, 9, 4, .index_heads = 3, .budget = 2},
-    {CHECK_MEDIUM, 3, 64, &contexts_turns, .window = 16, .ratio = 8},
-    {CHECK_MEDIUM, 2, 128, &contexts_long_turns, .window = 128, .ratio = 128},
-    {CHECK_MEDIUM, 1, 64, &contexts_hundreds, .window = 70, .ratio = 8},
-    {CHECK_LARGE, 8, 512, &contexts_long_turns, 128, 4, .index_heads = 64, .budget = 16},
-    {CHECK_LARGE, 2, 512, &contexts_thousands_in_turns, .window = 128, .ratio = 128},
+    {CHECK_SMALL, 2, 64, .contexts = &contexts_brief_turns, .index_heads = 3, .budget = 2},
+    {CHECK_MEDIUM, 3, 128, .contexts = &contexts_turns, .index_heads = 8, .budget = 16,
+     .fp8 = true},
+    {CHECK_MEDIUM, 2, 64, .contexts = &contexts_edges, .window = 0},
+    {CHECK_LARGE, 8, 512, .contexts = &contexts_long_turns, .index_heads = 32, .budget = 16},
+    {CHECK_SMALL, 2, 64, .contexts = &contexts_brief_turns, .window = 5},
+    {CHECK_SMALL, 2, 128, .contexts = &contexts_brief_turns, .window = 9, .ratio = 4,
+     .index_heads = 3, .budget = 2},
+    {CHECK_MEDIUM, 3, 64, .contexts = &contexts_turns, .window = 16, .ratio = 8},
+    {CHECK_MEDIUM, 2, 128, .contexts = &contexts_long_turns, .window = 128, .ratio = 128},
+    {CHECK_MEDIUM, 1, 64, .contexts = &contexts_hundreds, .window = 70, .ratio = 8},
+    {CHECK_LARGE, 8, 512, .contexts = &contexts_long_turns, .window = 128, .ratio = 4,
+     .index_heads = 64, .budget = 16},
+    {CHECK_LARGE, 2, 512, .contexts = &contexts_thousands_in_turns, .window = 128, .ratio = 128},
 };
 
 static bool describe(Trial *trial, int index)
