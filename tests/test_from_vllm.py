@@ -138,9 +138,8 @@ def test_the_line_for_qwen38_flash_next_serves(serve, tiny_model):
         "--max-cudagraph-capture-size",
         "--mm-encoder-tp-mode",
         "--moe-backend",
-        "--speculative-config",
     ]
-    assert len(notices) == 5  # one for each reason
+    assert len(notices) == 4  # one for each reason
 
 
 @pytest.mark.parametrize(
@@ -209,11 +208,11 @@ def test_what_would_mislead_is_refused(show, line, way_out):
         ),
         (
             "--speculative_config.a.b_c 8K -sc.a.d=null -sc.e true -sc.f '\"1\"' -sc.g -0.5",
-            {"# speculative-config": '{"a":{"b_c":8192,"d":null},"e":true,"f":"1","g":-0.5}'},
+            {"speculative-config": '{"a":{"b_c":8192,"d":null},"e":true,"f":"1","g":-0.5}'},
         ),
         (
             '-sc \'{"a": ["x"]}\' -sc.a+ y,z -sc.b+ w',
-            {"# speculative-config": '{"a":["x","y","z"],"b":["w"]}'},
+            {"speculative-config": '{"a":["x","y","z"],"b":["w"]}'},
         ),
         ('--allowed-methods \'["GET", "POST"]\'', {"allowed-methods": "[GET, POST]"}),
     ],
@@ -280,7 +279,7 @@ def test_json_that_may_hold_a_secret_is_masked(show):
     assert values(show("m", *shlex.split(line))) == {
         "model": "m",
         "# additional-config": "!masked",
-        "# speculative-config": "!masked",
+        "speculative-config": "!masked",
         "default-chat-template-kwargs": "!masked",
         "hf-overrides": '{"num_key_value_heads":2}',
         "override-generation-config": '{"max_new_tokens":3}',

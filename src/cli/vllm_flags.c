@@ -12,7 +12,6 @@ REFUSAL(OTHER_SPLIT, "nybble does not split a model in that way; leave the flag 
 NOTICE(NO_EXCHANGE, "a model is not split over GPUs yet");
 NOTICE(WIDE_CACHE, "the cache has no such format, so it has 16 bits and holds fewer tokens");
 NOTICE(STORED_SCALES, "an FP8 cache has the checkpoint's scales, or 1");
-NOTICE(NO_DRAFTS, "there is no speculation, which would change only the speed");
 NOTICE(NO_IMAGES, "only text is served, and a request with an image gets a 400");
 REFUSAL(NO_OFFLOAD, "weights cannot overflow into host memory; leave the flag out, and try "
                     "--quantization nvfp4 or --embeddings-on-host");
@@ -75,7 +74,6 @@ const Flag VLLM_FLAGS[] = {
 
     {"--calculate-kv-scales", .met = "false", .excuse = &STORED_SCALES},
 
-    {"--speculative-config", "JSON", .alias = "-sc", .excuse = &NO_DRAFTS},
 
     {"--language-model-only", .met = "true", .excuse = &NO_IMAGES},
     {"--limit-mm-per-prompt", "JSON", .excuse = &NO_IMAGES},

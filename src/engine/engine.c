@@ -158,6 +158,7 @@ RequestId engine_submit(Engine *engine, const Request *request, Listener listene
     if (!first->options.cache.disabled) {
         sequence_hash_prompt(sequence, first->options.cache.identity, request->cache_salt);
     }
+    sequence_prepare_drafts(sequence, &first->options.speculation);
     RequestId id = engine->router
                        ? route(engine, sequence, request->has_seed, error)
                        : replica_submit(first, sequence, request->has_seed, (Handover){0}, error);
@@ -231,6 +232,11 @@ static void add_statistics(EngineStatistics *sum, EngineStatistics more)
     sum->generated_rows += more.generated_rows;
     sum->prompt_rows += more.prompt_rows;
     sum->preemptions += more.preemptions;
+    sum->drafted_runs += more.drafted_runs;
+    sum->drafts += more.drafts;
+    for (int i = 0; i < STEP_MAX_DRAFTS; i++) {
+        sum->accepted_drafts[i] += more.accepted_drafts[i];
+    }
     sum->running += more.running;
     sum->waiting += more.waiting;
     sum->used_pages += more.used_pages;

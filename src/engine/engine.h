@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "cache/storage.h"
 #include "cache/tiers.h"
+#include "engine/drafts.h"
 #include "engine/request.h"
 #include "kernels/device.h"
 
@@ -24,6 +25,8 @@ typedef uint64_t RequestId;
 typedef struct {
     int generated_rows;
     int prompt_rows;
+    int drafts;             /* among the generated rows */
+    int accepted_drafts;    /* among those */
     int64_t context_tokens; /* in the cache of the sequences with generated rows, these included */
     int routed_experts;     /* as in StepResult */
     int replica;
@@ -54,6 +57,7 @@ typedef struct {
     Places places;      /* those on the device; only for a cache with RAM */
     Disk *disk;         /* borrowed; only for a cache that has one */
     Fairness fairness;
+    Speculation speculation;
     RequestRules rules;
     EngineObserver observer;
     Log log;
@@ -93,6 +97,9 @@ typedef struct {
     uint64_t generated_rows;
     uint64_t prompt_rows;
     uint64_t preemptions;
+    uint64_t drafted_runs; /* a sequence's rows in a step, if any of them read drafts */
+    uint64_t drafts;
+    uint64_t accepted_drafts[STEP_MAX_DRAFTS]; /* by their place in the run */
     int running;
     int waiting;
     int used_pages;

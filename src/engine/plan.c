@@ -27,7 +27,17 @@ static int run_end(const Run *run)
 
 static int run_page_count(const Run *run)
 {
-    return DIVIDE_UP(run_end(run), PAGE_TOKENS);
+    return DIVIDE_UP(run_reach(run), PAGE_TOKENS);
+}
+
+int run_accepted_drafts(const Run *run, const StepOutcome *outcomes)
+{
+    const int32_t *drafts = run->sequence->drafts.next.tokens;
+    int count = 0;
+    while (count < run->masked_drafts && outcomes[count].chosen.token == drafts[count]) {
+        count++;
+    }
+    return count;
 }
 
 void plan_clear(Plan *plan)
@@ -42,14 +52,20 @@ void plan_add(Plan *plan, Run run)
     assert(run.row_count > 0 && run_page_count(&run) <= sequence->table.count);
     if (run.generated) {
         assert(counts->generated_rows == counts->rows);
-        counts->generated_rows += run.row_count;
+        counts->generated_rows += run.row_count + run.checked_drafts;
         plan->context_tokens += run_end(&run);
+        plan->checked_drafts += run.checked_drafts;
+        plan->wanted_drafts += run.wanted_drafts;
     } else {
         plan->prompt_positions += (run.position + run.row_count / 2.0) * run.row_count;
     }
-    run.mask = run.samples_token && sequence->guide ? ++counts->masks : 0;
+    if (run.samples_token && sequence->guide) {
+        run.mask = counts->masks + 1;
+        counts->masks += 1 + run.checked_drafts;
+    }
+    run.masked_drafts = run.checked_drafts;
     plan->runs[counts->sequences++] = run;
-    counts->rows += run.row_count;
+    counts->rows += run.row_count + run.checked_drafts;
     counts->samples += run_sample_count(&run);
     counts->pages += run_page_count(&run);
     if (run.samples_token) {
@@ -90,17 +106,29 @@ static void write_scores(const Run *run, Step *step, StepCounts *written)
     }
 }
 
-static void write_token_sample(const Run *run, Step *step, StepCounts *written)
+static void write_token_samples(const Run *run, Step *step, StepCounts *written)
 {
     const BiasList *biases = sequence_biases(run->sequence, run_end(run));
-    StepSample sample = run->sequence->sample;
-    sample.row = written->rows + run->row_count - 1;
-    sample.mask = run->mask;
-    sample.first_bias = written->biases;
-    sample.bias_count = biases->count;
-    step_samples(step)[written->samples++] = sample;
+    assert(biases == sequence_biases(run->sequence, run_end(run) + run->checked_drafts));
+    for (int i = 0; i <= run->checked_drafts; i++) {
+        StepSample sample = run->sequence->sample;
+        sample.row = written->rows + run->row_count - 1 + i;
+        sample.mask = run->mask > 0 ? run->mask + i : 0;
+        sample.first_bias = written->biases;
+        sample.bias_count = biases->count;
+        step_samples(step)[written->samples++] = sample;
+    }
     memcpy(step_biases(step) + written->biases, biases->items, biases->count * sizeof(StepBias));
     written->biases += biases->count;
+}
+
+static int32_t token_of_row(const Run *run, int position)
+{
+    const Sequence *sequence = run->sequence;
+    if (position >= run_end(run)) {
+        return sequence->drafts.next.tokens[position - run_end(run)];
+    }
+    return position < sequence->length ? sequence->tokens[position] : STEP_TOKEN_IN_SLOT;
 }
 
 static void write_rows(const Run *run, Step *step, StepCounts *written)
@@ -109,12 +137,14 @@ static void write_rows(const Run *run, Step *step, StepCounts *written)
     step_sequences(step)[written->sequences] = (StepSequence){
         .slot = sequence->slot,
         .first_row = written->rows,
-        .row_count = run->row_count,
+        .row_count = run->row_count + run->checked_drafts,
         .first_page = written->pages,
+        .next_token = sequence->tokens[MIN(run_end(run), sequence->length - 1)],
+        .drafts = run->wanted_drafts,
     };
-    for (int position = run->position; position < run_end(run); position++) {
+    for (int position = run->position; position < run_end(run) + run->checked_drafts; position++) {
         step_rows(step)[written->rows++] = (StepRow){
-            .token = position < sequence->length ? sequence->tokens[position] : STEP_TOKEN_IN_SLOT,
+            .token = token_of_row(run, position),
             .position = position,
             .sequence = written->sequences,
         };
@@ -134,20 +164,36 @@ void plan_write(const Plan *plan, const StepCopy *copies, Step *step)
         const Run *run = &plan->runs[i];
         write_scores(run, step, &written);
         if (run->samples_token) {
-            write_token_sample(run, step, &written);
+            write_token_samples(run, step, &written);
         }
         write_rows(run, step, &written);
     }
 }
 
-bool plan_write_masks(const Plan *plan, const Device *device)
+/* The step still draws for a sequence that has ended, and for drafts that no guide has passed. */
+static void write_masks(Run *run, const Device *device)
+{
+    int written = 0;
+    if (run->sequence) {
+        Guide *guide = run->sequence->guide;
+        guide->write_mask(guide, device_mask(device, run->mask));
+        if (run->checked_drafts > 0) {
+            run->masked_drafts =
+                guide->foresee(guide, run->sequence->drafts.next.tokens, run->checked_drafts,
+                               device_mask(device, run->mask + 1));
+        }
+        written = 1 + run->masked_drafts;
+    }
+    for (int i = written; i <= run->checked_drafts; i++) {
+        memset(device_mask(device, run->mask + i), 0xFF, device->mask_words * sizeof(uint32_t));
+    }
+}
+
+bool plan_write_masks(Plan *plan, const Device *device)
 {
     for (int i = 0; plan->counts.masks > 0 && i < plan->counts.sequences; i++) {
-        const Run *run = &plan->runs[i];
-        if (run->mask > 0 && run->sequence) {
-            run->sequence->guide->write_mask(run->sequence->guide, device_mask(device, run->mask));
-        } else if (run->mask > 0) { /* it has ended, but the step still draws for it */
-            memset(device_mask(device, run->mask), 0xFF, device->mask_words * sizeof(uint32_t));
+        if (plan->runs[i].mask > 0) {
+            write_masks(&plan->runs[i], device);
         }
     }
     return plan->counts.masks > 0;

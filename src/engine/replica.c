@@ -82,6 +82,7 @@ bool replica_open(Replica *replica, Error *error)
         .cache = options->cache,
         .ram = &replica->engine->ram,
         .fairness = options->fairness,
+        .speculation = options->speculation,
         .steps_in_flight = options->device->steps_in_flight,
         .least_prompt_rows = options->device->kind == DEVICE_CUDA ? PACER_GPU_ROWS : 0,
         .last_request = random_next(&replica->seeds) >> 2,

@@ -42,6 +42,11 @@ struct Guide {
     void (*write_mask)(Guide *guide, uint32_t *mask);
     /* False ends the answer with FINISH_LENGTH. */
     bool (*accept)(Guide *guide, int32_t token);
+    /* After write_mask(): writes, back to back, the mask that would follow each of these drafts,
+     * and stays where it is. It may stop early, and returns how many it wrote. The drafts that it
+     * passed may then be accepted with no write_mask() between. If it is NULL, no draft is checked.
+     */
+    int (*foresee)(Guide *guide, const int32_t *drafts, int count, uint32_t *masks);
 };
 
 /* Start from request_new(), as a zeroed Request is not valid. The arrays are borrowed. */

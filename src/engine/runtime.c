@@ -7,6 +7,7 @@
 #include "engine/runtime_internal.h"
 #include "engine/scheduler.h"
 #include "model/generation.h"
+#include "weights/hub.h"
 
 static bool load_text(const RuntimeOptions *options, Runtime *runtime, Error *error)
 {
@@ -129,6 +130,13 @@ static void choose_limits(Start *start)
     };
     start->limits = scheduler_limits(runtime->max_num_seqs, runtime->max_num_batched_tokens,
                                      runtime->max_model_len, &start->cache);
+    runtime->speculation =
+        settings_speculation(&start->settings.drafts, model_drafts(runtime->model));
+    start->limits = scheduler_limits_with_drafts(start->limits, runtime->speculation.most);
+    if (runtime->speculation.source == DRAFTS_FROM_REPEATS) {
+        log_line(&start->options->log, LOG_INFO, "speculation: ngram, up to %d drafts a step",
+                 runtime->speculation.most);
+    }
 }
 
 static bool make_slots(Start *start, Error *error)
@@ -264,6 +272,7 @@ EngineOptions start_engine_options(const Start *start)
                    .slot_bytes = sizes.slot},
         .disk = runtime->disk,
         .fairness = start->settings.fairness,
+        .speculation = runtime->speculation,
         .rules.vocabulary = info->vocabulary,
         .rules.max_model_len = runtime->max_model_len,
         .rules.sampling.temperature = start->sampling.temperature,
@@ -288,6 +297,45 @@ static bool choose_sampling(Start *start, Error *error)
                                error);
 }
 
+/* vLLM's lines may name the model itself as its own drafter. */
+static void choose_drafter(Start *start)
+{
+    const DraftSettings *drafts = &start->settings.drafts;
+    settings_warn_of_drafts(drafts, &start->options->log);
+    bool is_apart = drafts->method != DRAFTER_NONE && drafts->method != DRAFTER_MTP &&
+                    *drafts->model && strcmp(drafts->model, start->options->model) != 0;
+    start->settings.load.drafter = (DrafterOptions){
+        .method = drafts->method,
+        .folder = is_apart ? drafts->model : NULL,
+        .drafts = drafts->speculation.most,
+        .is_asked_for = drafts->is_asked_for,
+    };
+}
+
+void start_find_drafter(Start *start)
+{
+    const RuntimeOptions *options = start->options;
+    const DraftSettings *drafts = &start->settings.drafts;
+    DrafterOptions *drafter = &start->settings.load.drafter;
+    choose_drafter(start);
+    if (!drafter->folder) {
+        return;
+    }
+    HubRequest request = {
+        .model = drafts->model,
+        .revision = *drafts->revision ? drafts->revision : NULL,
+        .skip_weights = start->settings.load.dummy,
+        .log = &options->log,
+    };
+    Error error = {0};
+    start->runtime->drafter_folder = hub_resolve(&request, &error);
+    drafter->folder = start->runtime->drafter_folder;
+    if (!drafter->folder) {
+        log_line(&options->log, LOG_WARNING, "speculation is off: %s", error.message);
+        drafter->method = DRAFTER_NONE;
+    }
+}
+
 bool start_load(Start *start, Error *error)
 {
     Runtime *runtime = start->runtime;
@@ -308,8 +356,11 @@ bool runtime_rehearse(const RuntimeOptions *options, Runtime *runtime, Error *mi
     assert(runtime->folder && runtime->device->hollow);
     atomic_bool abandoned = false;
     Start start = {.options = options, .runtime = runtime, .abandoned = &abandoned};
-    if (!settings_read(options, &start.settings, error) || !start_load(&start, error) ||
-        !plan_steps(&start, error) || !make_slots(&start, error)) {
+    if (!settings_read(options, &start.settings, error)) {
+        return false;
+    }
+    choose_drafter(&start); /* and download none */
+    if (!start_load(&start, error) || !plan_steps(&start, error) || !make_slots(&start, error)) {
         return false;
     }
     if (!make_pool(&start, misfit)) {

@@ -31,6 +31,7 @@ typedef struct {
     const char *hf_overrides;         /* a JSON object, over config.json */
     const char *generation_config;    /* auto, vllm or a folder */
     const char *generation_overrides; /* a JSON object */
+    const char *speculative_config;   /* a JSON object */
     ChatSettings chat;
     int data_parallel_size; /* replicas of the engine */
     int threads;
@@ -51,6 +52,7 @@ typedef struct {
     size_t cache_disk;
     const char *cache_writes; /* always or on-evict */
     bool no_prefix_caching;
+    bool no_speculation;
     bool embeddings_on_host;
     bool portable_kernels;
     bool skip_text; /* token ids only: read no tokenizer and no template */
@@ -70,6 +72,8 @@ typedef struct Runtime {
     Model *model;
     Device *device; /* see engine_wait_idle() before calling its methods */
     char *folder;
+    char *drafter_folder; /* NULL unless a drafter is apart from the model */
+    Speculation speculation;
     int max_model_len;
     int max_num_seqs;
     int max_num_batched_tokens;

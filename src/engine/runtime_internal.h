@@ -22,6 +22,9 @@ typedef struct {
     Error text_error;
 } Start;
 
+/* Before that of any replica: downloads the drafter that the options name, if they do. */
+void start_find_drafter(Start *start);
+
 /* The model and its text. It opens the device too, if the runtime has none. */
 bool start_load(Start *start, Error *error);
 

@@ -221,6 +221,9 @@ Runtime *runtime_open(const RuntimeOptions *options, Error *error)
     runtime->others = memory_new(runtime->replica_count - 1, sizeof *runtime->others);
     runtime->logs = memory_new(runtime->replica_count, sizeof *runtime->logs);
     runtime->folder = hub_resolve(&request, error);
+    if (runtime->folder) {
+        start_find_drafter(&whole);
+    }
     if (!runtime->folder || !open_folder(&whole, error)) {
         runtime_close(runtime);
         return NULL;
@@ -250,5 +253,6 @@ void runtime_close(Runtime *runtime)
     free(runtime->logs);
     free(runtime->others);
     free(runtime->folder);
+    free(runtime->drafter_folder);
     free(runtime);
 }

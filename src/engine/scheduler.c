@@ -12,6 +12,8 @@ enum {
     /* Even with few sequences, a replay gets long runs. */
     MIN_GENERATED_ROWS = 4 * STEP_MAX_GENERATED_RUN,
     LANES = 4,
+    /* With more rows than these, arithmetic takes a step's time, and drafts no longer pay. */
+    MAX_DRAFTING_ROWS = 256,
 };
 
 StepCounts scheduler_limits(int max_num_seqs, int max_num_batched_tokens, int max_model_len,
@@ -32,6 +34,18 @@ StepCounts scheduler_limits(int max_num_seqs, int max_num_batched_tokens, int ma
     };
 }
 
+StepCounts scheduler_limits_with_drafts(StepCounts limits, int drafts)
+{
+    if (drafts == 0) {
+        return limits;
+    }
+    int rows = MIN(MIN(limits.sequences * (1 + drafts), MAX_DRAFTING_ROWS), limits.rows);
+    limits.generated_rows = MAX(limits.generated_rows, rows);
+    limits.samples = MIN(MAX(limits.sequences, limits.generated_rows) + PAGE_TOKENS, limits.rows);
+    limits.masks = limits.samples;
+    return limits;
+}
+
 Scheduler *scheduler_new(const SchedulerOptions *options)
 {
     StepCounts limits = options->limits;
@@ -40,6 +54,7 @@ Scheduler *scheduler_new(const SchedulerOptions *options)
     assert(steps_in_flight >= 1 && steps_in_flight <= SCHEDULER_MAX_STEPS_IN_FLIGHT);
     Scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->limits = limits;
+    scheduler->speculation = options->speculation;
     scheduler->arrivals = options->last_request;
     scheduler->pacer.share =
         fairness->prefill_share ? fairness->prefill_share : DEFAULT_PREFILL_SHARE;

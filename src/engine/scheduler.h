@@ -27,6 +27,9 @@ typedef struct Scheduler Scheduler;
 StepCounts scheduler_limits(int max_num_seqs, int max_num_batched_tokens, int max_model_len,
                             const CacheOptions *cache);
 
+/* Such limits, with room for so many drafts of a sequence. */
+StepCounts scheduler_limits_with_drafts(StepCounts limits, int drafts);
+
 typedef struct {
     StepCounts limits;
     CacheOptions cache;
@@ -35,6 +38,7 @@ typedef struct {
      * none sends an event. */
     Cache *ram;
     Fairness fairness;
+    Speculation speculation;
     int steps_in_flight;
     int least_prompt_rows; /* as in the Pacer */
     uint64_t last_request; /* requests are numbered on from here */
@@ -49,7 +53,8 @@ void scheduler_free(Scheduler *scheduler);
 void scheduler_set_time(Scheduler *scheduler, double now);
 
 /* Takes over the sequence, which must fit in the pool by itself, and frees it after its EVENT_END.
- * Its prompt is hashed, unless the cache is disabled. Its listener must not call the scheduler. */
+ * Its drafts are prepared, and its prompt is hashed unless the cache is disabled. Its listener must
+ * not call the scheduler. */
 void scheduler_add(Scheduler *scheduler, Sequence *sequence);
 
 /* Ends a sequence now, even if steps in flight hold rows of it. `error` goes with FINISH_ERROR. */
@@ -59,15 +64,15 @@ void scheduler_end(Scheduler *scheduler, Sequence *sequence, FinishReason reason
 /* While held, steps have no generated rows. */
 void scheduler_hold_decoding(Scheduler *scheduler, bool hold);
 
-/* The next step, valid until the next call. NULL if steps_in_flight steps are in flight already, or
- * if nothing can run until one of the other calls here is made, be it only to set the time. A step
- * may hold copies and no rows. */
+/* The next step, valid until the next call. NULL if steps_in_flight steps are in flight already, if
+ * drafts depend on one that is, or if nothing can run until one of the other calls here is made, be
+ * it only to set the time. A step may hold copies and no rows. */
 const Step *scheduler_plan(Scheduler *scheduler);
 
 int scheduler_steps_in_flight(const Scheduler *scheduler);
 
 /* For the oldest step in flight, once: writes its masks, and says whether it has any. */
-bool scheduler_write_masks(const Scheduler *scheduler, const Device *device);
+bool scheduler_write_masks(Scheduler *scheduler, const Device *device);
 
 /* These two take the result of the oldest step in flight. The second retires that step. */
 StepReport scheduler_report(const Scheduler *scheduler, const StepResult *result);

@@ -1,6 +1,6 @@
 /* What the parts of the scheduler share: scheduler.c follows requests from their arrival to their
- * end, scheduler_admit.c says which starts next, scheduler_plan.c chooses each step's rows, and
- * scheduler_results.c takes what comes back. */
+ * end, scheduler_admit.c says which starts next, scheduler_plan.c chooses each step's rows,
+ * scheduler_drafts.c adds drafts to them, and scheduler_results.c takes what comes back. */
 #pragma once
 
 #include "engine/checkpoints.h"
@@ -22,6 +22,9 @@ struct Scheduler {
     int lanes;
     uint64_t turns;
     double committed_at;
+
+    Speculation speculation;
+    RowCosts row_costs;
 
     Plan plans[SCHEDULER_MAX_STEPS_IN_FLIGHT]; /* a ring: the steps in flight */
     int plan_capacity;
@@ -60,6 +63,18 @@ void scheduler_admit(Scheduler *scheduler, Sequence *sequence, Origin origin);
 
 /* What steps in flight are computing for it still counts. */
 void scheduler_preempt(Scheduler *scheduler, Sequence *sequence);
+
+/* What a run's drafts may take of a step. */
+typedef struct {
+    int rows;  /* in the model's pass, and in each of its drafter's */
+    int pages; /* more than the sequence has */
+} DraftRoom;
+
+/* Has a run of generated rows check drafts, and make the next, as far as that pays. */
+void scheduler_add_drafts(const Scheduler *scheduler, Run *run, DraftRoom room);
+
+/* Whether the next step is better planned once those in flight are done. */
+bool scheduler_awaits_drafts(Scheduler *scheduler);
 
 /* Before a step is planned: lets those go on, or go, whose checkpoints were waiting for room. */
 void scheduler_save_deferred(Scheduler *scheduler);

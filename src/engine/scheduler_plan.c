@@ -1,4 +1,5 @@
-/* Chooses a step's rows: one for each stream, then replays, then prompts if it is their turn. */
+/* Chooses a step's rows: one for each stream, then replays and drafts, then prompts if it is their
+ * turn. */
 #include "engine/scheduler_internal.h"
 
 /* ---- Generated rows ---- */
@@ -37,18 +38,34 @@ static bool make_room(Scheduler *scheduler, Sequence *sequence, int rows)
     return cache_extend(cache, &sequence->table, pages_for(rows));
 }
 
+/* Drafts take only pages that are there for the taking. */
+static Run describe_stream(Scheduler *scheduler, Sequence *sequence, int row_count, int spare_rows)
+{
+    Run run = run_describe(sequence, row_count);
+    if (scheduler->speculation.source != DRAFTS_NONE && run.samples_token) {
+        DraftRoom room = {spare_rows, MAX(pages_for_streams(scheduler), 0)};
+        scheduler_add_drafts(scheduler, &run, room);
+        bool fits =
+            cache_extend(&scheduler->tiers.device, &sequence->table, pages_for(run_reach(&run)));
+        assert(fits);
+    }
+    return run;
+}
+
 static void plan_generated_rows(Scheduler *scheduler, Plan *plan)
 {
     if (scheduler->hold_decoding) {
         return;
     }
-    /* Each stream has one row set aside. A replay may use the others. */
+    /* Each stream has one row set aside. Replays and drafts may use the others. */
     int limit = scheduler->limits.generated_rows;
-    int spare = limit;
+    int streams = 0;
     Sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
-        spare -= spare > 0 && can_decode(sequence);
+        streams += can_decode(sequence);
     }
+    int spare = MAX(limit - streams, 0);
+    int kept_for_prompts = MAX(limit + PAGE_TOKENS - scheduler->limits.rows, 0);
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
         if (!can_decode(sequence) || plan->counts.rows == limit) {
             continue;
@@ -58,8 +75,12 @@ static void plan_generated_rows(Scheduler *scheduler, Plan *plan)
         int end = chain_type_end(&sequence->chain, first,
                                  MIN(first + most, sequence_ready_rows(sequence)));
         if (make_room(scheduler, sequence, end)) {
-            plan_add(plan, run_describe(sequence, end - first));
             spare -= end - first - 1;
+            int share = DIVIDE_UP(MAX(spare - kept_for_prompts, 0), streams);
+            Run run = describe_stream(scheduler, sequence, end - first, share);
+            plan_add(plan, run);
+            spare -= MAX(run.checked_drafts, run.wanted_drafts);
+            streams--;
             if (sequence->answered_after == 0) {
                 sequence->answered_after = scheduler->arrivals;
             }
@@ -265,7 +286,7 @@ static void send_down(Scheduler *scheduler)
 
 const Step *scheduler_plan(Scheduler *scheduler)
 {
-    if (scheduler->plan_count == scheduler->plan_capacity) {
+    if (scheduler->plan_count == scheduler->plan_capacity || scheduler_awaits_drafts(scheduler)) {
         return NULL;
     }
     const Step *step = plan_step(scheduler);

@@ -8,10 +8,21 @@ int scheduler_steps_in_flight(const Scheduler *scheduler)
     return scheduler->plan_count;
 }
 
-bool scheduler_write_masks(const Scheduler *scheduler, const Device *device)
+bool scheduler_write_masks(Scheduler *scheduler, const Device *device)
 {
     assert(scheduler->plan_count > 0);
     return plan_write_masks(&scheduler->plans[scheduler->oldest_plan], device);
+}
+
+static int count_accepted_drafts(const Plan *plan, const StepOutcome *outcomes)
+{
+    int count = 0;
+    for (int i = 0; plan->checked_drafts > 0 && i < plan->counts.sequences; i++) {
+        const Run *run = &plan->runs[i];
+        count += run->sequence ? run_accepted_drafts(run, outcomes) : 0;
+        outcomes += run_sample_count(run);
+    }
+    return count;
 }
 
 StepReport scheduler_report(const Scheduler *scheduler, const StepResult *result)
@@ -21,6 +32,8 @@ StepReport scheduler_report(const Scheduler *scheduler, const StepResult *result
     return (StepReport){
         .generated_rows = plan->counts.generated_rows,
         .prompt_rows = plan->counts.rows - plan->counts.generated_rows,
+        .drafts = plan->checked_drafts,
+        .accepted_drafts = count_accepted_drafts(plan, result->outcomes),
         .context_tokens = plan->context_tokens,
         .routed_experts = result->routed_experts,
     };
@@ -54,14 +67,39 @@ static FinishReason send_token(Sequence *sequence, const StepOutcome *outcome, d
     return finish;
 }
 
-static void commit_run(Scheduler *scheduler, const Run *run, const StepOutcome *outcomes)
+/* The run's token, and one more for each right draft, for as long as the answer goes on. */
+static FinishReason send_tokens(Scheduler *scheduler, const Run *run, const StepOutcome *outcomes,
+                                const StepDrafts *made)
+{
+    Sequence *sequence = run->sequence;
+    EngineStatistics *statistics = &scheduler->statistics;
+    statistics->drafted_runs += run->checked_drafts > 0;
+    statistics->drafts += run->checked_drafts;
+
+    int accepted = run_accepted_drafts(run, outcomes);
+    FinishReason finish = send_token(sequence, outcomes, scheduler->tiers.now);
+    for (int i = 0; i < accepted && finish == FINISH_NONE; i++) {
+        statistics->accepted_drafts[i]++;
+        sequence->planned++;
+        sequence->pending++;
+        finish = send_token(sequence, &outcomes[1 + i], scheduler->tiers.now);
+    }
+    if (finish == FINISH_NONE && scheduler->speculation.source != DRAFTS_NONE) {
+        DraftNews news = {sequence->tokens, sequence->length, 1 + accepted, made};
+        drafts_renew(&sequence->drafts, &scheduler->speculation, &news);
+    }
+    return finish;
+}
+
+static void commit_run(Scheduler *scheduler, const Run *run, const StepOutcome *outcomes,
+                       const StepDrafts *made)
 {
     Sequence *sequence = run->sequence;
     sequence->steps_in_flight--;
     send_scores(run, outcomes, scheduler->tiers.now);
     FinishReason finish = FINISH_NONE;
     if (run->samples_token) {
-        finish = send_token(sequence, &outcomes[run->score_count], scheduler->tiers.now);
+        finish = send_tokens(scheduler, run, &outcomes[run->score_count], made);
     } else if (run->position + run->row_count == sequence->max_length) {
         finish = FINISH_LENGTH; /* it wanted no answer */
     }
@@ -87,6 +125,13 @@ static void time_step(Scheduler *scheduler, const Plan *plan, const StepReport *
     };
     scheduler->committed_at = now;
     pacer_note(&scheduler->pacer, &timing);
+    if (timing.prompt_rows == 0 && timing.generated_rows > 0) {
+        /* A draft's cost is that of making it and of checking it, which may fall in two steps. */
+        bool are_made = scheduler->speculation.source == DRAFTS_FROM_DEVICE;
+        double unchecked = are_made ? plan->wanted_drafts - plan->checked_drafts : 0;
+        row_costs_note(&scheduler->row_costs, timing.generated_rows + unchecked / 2,
+                       timing.seconds);
+    }
     if (timing.prompt_rows > 0 && timing.generated_rows > 0) {
         scheduler->statistics.contended_prefill_seconds += step_contended_seconds(&timing);
     } else if (timing.withholds) {
@@ -110,7 +155,7 @@ void scheduler_commit(Scheduler *scheduler, const StepResult *result)
     for (int i = 0; i < plan->counts.sequences; i++) {
         const Run *run = &plan->runs[i];
         if (run->sequence) {
-            commit_run(scheduler, run, outcomes);
+            commit_run(scheduler, run, outcomes, run->wanted_drafts ? &result->drafts[i] : NULL);
         }
         outcomes += run_sample_count(run);
     }

@@ -110,6 +110,14 @@ void sequence_hash_prompt(Sequence *sequence, Digest identity, const char *salt)
     chain_key_pages(&sequence->chain, sequence->prompt_length / PAGE_TOKENS);
 }
 
+void sequence_prepare_drafts(Sequence *sequence, const Speculation *speculation)
+{
+    if (speculation->source == DRAFTS_FROM_REPEATS) {
+        repeats_init(&sequence->drafts.repeats, sequence->tokens, sequence->length,
+                     sequence->max_length, speculation->gram);
+    }
+}
+
 void sequence_free(Sequence *sequence)
 {
     assert(sequence->table.count == 0);
@@ -117,6 +125,7 @@ void sequence_free(Sequence *sequence)
     free(sequence->wanted);
     claim_free(&sequence->claim);
     chain_free(&sequence->chain);
+    repeats_free(&sequence->drafts.repeats);
     free(sequence->tokens);
     free(sequence->biases.items);
     free(sequence->early_biases.items);

@@ -12,6 +12,7 @@
 
 #include "base/buffer.h"
 #include "cache/tiers.h"
+#include "engine/drafts.h"
 #include "engine/request.h"
 
 enum {
@@ -45,6 +46,7 @@ typedef struct Sequence {
     int pending;     /* tokens after those, that steps in flight are sampling */
     int next_score;  /* the first prompt row whose score no step has been asked for */
     Chain chain;
+    Drafts drafts;
     uint64_t answered_after; /* the latest arrival when it first had a generated row; or 0 */
 
     /* For engine/checkpoints.h. These outlive a preemption too. */
@@ -69,7 +71,7 @@ typedef struct Sequence {
 
     /* What a preemption takes away. */
     int slot;    /* SEQUENCE_NO_SLOT while it waits */
-    int planned; /* rows in its pages, once the steps in flight are done */
+    int planned; /* rows in its pages, once the steps in flight are done; drafts do not count */
     PageTable table;
 
     uint64_t turn; /* when it started, or last had prompt rows */
@@ -82,8 +84,9 @@ typedef TAILQ_HEAD(SequenceList, Sequence) SequenceList;
 /* The request has passed request_check(). */
 Sequence *sequence_new(const Request *request, const RequestRules *rules, Listener listener);
 
-/* Slow for a long prompt, so it is for the thread that submits. */
+/* These two are slow for a long prompt, so they are for the thread that submits. */
 void sequence_hash_prompt(Sequence *sequence, Digest identity, const char *salt);
+void sequence_prepare_drafts(Sequence *sequence, const Speculation *speculation);
 
 void sequence_free(Sequence *sequence);
 

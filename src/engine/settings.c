@@ -195,6 +195,7 @@ bool settings_read(const RuntimeOptions *options, Settings *settings, Error *err
     int fp8_cache = 0;
     if (!check_numbers(options, error) || !check_spread(options, error) ||
         !settings_check_tiers(options, error) ||
+        !settings_read_drafts(options, &settings->drafts, error) ||
         !choose(&CACHE_WRITES, options->cache_writes, &on_evict, error) ||
         !runtime_device_options(options, &settings->device, error) ||
         !choose(&CACHE_DTYPES, options->kv_cache_dtype, &fp8_cache, error) ||

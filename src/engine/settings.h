@@ -2,13 +2,27 @@
  * memory divided. This is arithmetic only, and touches no device. */
 #pragma once
 
+#include <limits.h>
+
 #include "base/ram.h"
 #include "engine/runtime.h"
+
+typedef struct {
+    Speculation
+        speculation; /* with no source but look-up, and with 0 drafts for the usual number */
+    DrafterMethod method;
+    char model[PATH_MAX]; /* a drafter's folder or hub id, or "" */
+    char revision[NAME_MAX];
+    bool is_asked_for; /* by --speculative-config */
+    bool is_unknown;
+    int asked_for; /* drafts */
+} DraftSettings;
 
 typedef struct {
     DeviceOptions device;
     LoadOptions load;
     Fairness fairness;
+    DraftSettings drafts;
     bool writes_on_evict;
 } Settings;
 
@@ -52,6 +66,16 @@ bool settings_check_tiers(const RuntimeOptions *options, Error *error);
 /* As in CacheOptions. */
 bool settings_ram_pages(const RuntimeOptions *options, const PoolFacts *facts, int *pages,
                         Error *error);
+
+/* ---- speculation_settings.c ---- */
+
+/* A part of settings_read(). */
+bool settings_read_drafts(const RuntimeOptions *options, DraftSettings *drafts, Error *error);
+
+void settings_warn_of_drafts(const DraftSettings *drafts, const Log *log);
+
+/* Given how many drafts the model's drafter makes, or 0 if none was loaded. */
+Speculation settings_speculation(const DraftSettings *drafts, int drafter_drafts);
 
 /* ---- replica_settings.c ---- */
 

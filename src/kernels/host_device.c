@@ -133,6 +133,8 @@ void host_device_share(HostDevice *host, int sharers)
 void host_device_finish(HostDevice *host)
 {
     host_release(&host->device, host->workspace);
+    host_passes_free(host->passes);
+    host->passes = NULL;
     free(host->slots);
     free(host->outcomes);
     free(host->device.masks);
@@ -247,13 +249,13 @@ bool host_wait(Device *device, StepResult *result, Error *error)
     HostDevice *host = host_device(device);
     assert(host->step_in_flight);
     host->step_in_flight = false;
-    *result = (StepResult){.outcomes = host->outcomes, .routed_experts = host->routed_experts};
+    *result = (StepResult){host->outcomes, host_passes_drafts(host->passes), host->routed_experts};
     return true;
 }
 
 static int32_t *slot_of_row(const HostDevice *host, int row)
 {
-    int32_t slot = step_sequences(host->step)[step_rows(host->step)[row].sequence].slot;
+    int32_t slot = step_row_sequence(host->step, row)->slot;
     assert(slot >= 0 && slot < host->limits.sequences);
     return &host->slots[slot];
 }
@@ -279,5 +281,7 @@ void host_apply_mask(const HostDevice *host, const StepSample *sample, float *va
 
 void host_fill_slot(const HostDevice *host, const StepSample *sample, int32_t token)
 {
-    *slot_of_row(host, sample->row) = token;
+    if (step_row_is_last(host->step, sample->row)) {
+        *slot_of_row(host, sample->row) = token;
+    }
 }

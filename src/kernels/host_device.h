@@ -13,6 +13,7 @@
 #pragma once
 
 #include "kernels/device.h"
+#include "kernels/host_drafts.h"
 
 /* A host back end's own device type begins with this. */
 typedef struct {
@@ -25,6 +26,7 @@ typedef struct {
     StepCounts limits;
     StepOutcome *outcomes;  /* [limits.samples] */
     int32_t routed_experts; /* zero when a step starts; each MoE op adds to it */
+    HostPasses *passes; /* NULL unless the program has a drafter, whose passes change the above */
 
     /* The rest is for host_device.c alone. */
     Program program;

@@ -13,6 +13,7 @@
 #include "kernels/step.h"
 
 typedef struct Device Device;
+typedef struct DraftOps DraftOps;
 
 /* One row for each row of the step (or for each sample), back to back. */
 typedef struct {
@@ -220,7 +221,24 @@ typedef struct {
     /* With one, `shape` is the team's, `qkv`, `sinks` and `output` have only this rank's own query
      * heads, and all paged logs take spread_page_bytes(). Pooled rows then need an indexer. */
     Spread spread;
+
+    /* For drafters, and only on a device that runs them. */
+    bool stores_only; /* no row reads anything, and `output` is left as it is */
+    /* These two are for generated rows, with no indexer, no pooling and no spread. */
+    bool sees_whole_run; /* a row also reads the later rows of its run */
+    bool shares_window;  /* a row's window starts where that of its run's first row does */
 } AttentionOp;
+
+/* The positions that a row reads, if all are stored as they came. */
+SHARED_INLINE Extent attention_reach(const AttentionOp *op, const Step *step, int row)
+{
+    const StepSequence *run = step_row_sequence(step, row);
+    int first_row = op->shares_window ? run->first_row : row;
+    int last_row = op->sees_whole_run ? run->first_row + run->row_count - 1 : row;
+    int first = op->window > 0 ? MAX(step_rows(step)[first_row].position + 1 - op->window, 0) : 0;
+    Extent reach = {first, step_rows(step)[last_row].position + 1 - first};
+    return reach;
+}
 
 typedef enum {
     GATE_SILU,
@@ -426,4 +444,5 @@ typedef struct {
     void (*moe)(Device *device, const MoeOp *op);
     void (*sample)(Device *device, const SampleOp *op);
     void (*exchange)(Device *device, const ExchangeOp *op); /* NULL if it cannot be a rank */
+    const DraftOps *drafting; /* NULL if it runs no drafter; see draft_ops.h */
 } Ops;

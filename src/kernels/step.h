@@ -12,7 +12,10 @@
  * generated rows it may go on at any position from the run's start to its end: the next run's
  * position says how many of the rows are kept, and the others leave no trace. A copy of the slot
  * offers the same choice. A run of prompt rows may start anywhere, but another follows it only at a
- * multiple of PAGE_TOKENS. */
+ * multiple of PAGE_TOKENS.
+ *
+ * Where several rows of a run are sampled, all but the first of them read *drafts*. A draft is
+ * right if the row before it samples that very token, and all earlier drafts were right. */
 #pragma once
 
 #include "base/common.h"
@@ -20,6 +23,7 @@
 enum {
     PAGE_TOKENS = 64,
     STEP_MAX_GENERATED_RUN = 8, /* generated rows of one sequence in one step */
+    STEP_MAX_DRAFTS = STEP_MAX_GENERATED_RUN - 1,
     STEP_MAX_TOP_LOGPROBS = 20,
     STEP_TOKEN_IN_SLOT = -1, /* the token that an earlier step sampled into the sequence's slot */
     STEP_NO_LOGPROBS = -1,
@@ -37,6 +41,11 @@ typedef struct {
     int32_t first_row;
     int32_t row_count;
     int32_t first_page; /* its page table, in the step's pages, reaches its last row's position */
+    /* The rest is for a model with a drafter. */
+    int32_t next_token; /* that follows the last row, unless that row has a sample */
+    /* To make for the next step; only after sampled generated rows. If there are any, the page
+     * table reaches so many positions further, and one more. */
+    int32_t drafts;
 } StepSequence;
 
 /* Added to one token's logit; -INFINITY bans the token. No token stands twice for one sample. */
@@ -50,7 +59,8 @@ typedef struct {
     uint64_t seed;
     int32_t row;
     /* A token to score. Nothing is then sampled, and the slot keeps its token. STEP_NO_TARGET
-     * samples one into the slot, and is allowed on a sequence's last row only. */
+     * samples one, and is for a sequence's last rows. It goes into the slot, which holds nothing of
+     * use after a run that reads or makes drafts. */
     int32_t target;
     int32_t top_logprobs;  /* how many of the likeliest tokens to list, or STEP_NO_LOGPROBS */
     int32_t prompt_length; /* tokens from this position on are output, for the penalties */
@@ -64,6 +74,7 @@ typedef struct {
     float repetition_penalty;
     float frequency_penalty;
     float presence_penalty;
+    int32_t lead; /* a drafter's row predicts as the model's row so many positions on would */
 } StepSample;
 
 /* A mask has a bit for each token, which is set if the token may be drawn. At least one is. */
@@ -159,10 +170,21 @@ SHARED_INLINE int32_t *step_pages(const Step *step)
     return (int32_t *)((char *)step + step->pages_at);
 }
 
+SHARED_INLINE const StepSequence *step_row_sequence(const Step *step, int row)
+{
+    return &step_sequences(step)[step_rows(step)[row].sequence];
+}
+
+SHARED_INLINE bool step_row_is_last(const Step *step, int row)
+{
+    const StepSequence *sequence = step_row_sequence(step, row);
+    return row == sequence->first_row + sequence->row_count - 1;
+}
+
 /* The page table of the sequence that a row belongs to. */
 SHARED_INLINE const int32_t *step_row_pages(const Step *step, int row)
 {
-    return step_pages(step) + step_sequences(step)[step_rows(step)[row].sequence].first_page;
+    return step_pages(step) + step_row_sequence(step, row)->first_page;
 }
 
 typedef struct {
@@ -178,7 +200,17 @@ typedef struct {
     TokenLogprob top[STEP_MAX_TOP_LOGPROBS]; /* likeliest first */
 } StepOutcome;
 
+/* Guesses at the tokens that follow the last right one that a sequence has sampled. */
+typedef struct {
+    int32_t position; /* of the first */
+    int32_t count;
+    int32_t tokens[STEP_MAX_DRAFTS];
+    bool is_rated;
+    float confidences[STEP_MAX_DRAFTS]; /* that each is right, if those before it are */
+} StepDrafts;
+
 typedef struct {
     const StepOutcome *outcomes; /* one for each of the step's samples */
+    const StepDrafts *drafts;    /* one for each of its sequences; set where any were asked for */
     int32_t routed_experts;      /* distinct experts that generated rows used, summed over layers */
 } StepResult;

@@ -59,12 +59,16 @@ static bool mentions_end_token(const Config *config)
     return config_has(config, "eos_token_id") || config_is_null(config, "eos_token_id");
 }
 
-/* Beside a vision tower, the language model's settings are under text_config. A few stand at either
- * level, depending on who saved the model. */
-static void describe(Description *description, const Family *family, const Config *whole)
+Config description_text_config(const Family *family, const Config *whole)
 {
     bool is_nested = family->text_type && config_has(whole, "text_config");
-    Config text = is_nested ? config_section(whole, "text_config") : *whole;
+    return is_nested ? config_section(whole, "text_config") : *whole;
+}
+
+/* A few settings stand at either level, depending on who saved the model. */
+static void describe(Description *description, const Family *family, const Config *whole)
+{
+    Config text = description_text_config(family, whole);
     Blueprint *blueprint = &description->blueprint;
     blueprint->split.ranks = MAX(blueprint->split.ranks, 1);
     family->describe(&text, blueprint);

@@ -21,5 +21,8 @@ bool description_read(const char *folder, Description *description, Error *error
 bool description_read_with(const char *folder, const char *overrides, Description *description,
                            Error *error);
 
+/* The language model's settings, which beside a vision tower are a section of the whole. */
+Config description_text_config(const Family *family, const Config *whole);
+
 /* `device` is NULL if loading never began. */
 void description_free(Description *description, Device *device);

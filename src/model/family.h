@@ -14,13 +14,24 @@ enum {
     MODEL_NO_END_TOKEN = -1,
 };
 
+typedef struct Blueprint Blueprint;
+typedef struct Drafter Drafter;
+
+/* A kind of drafter that a family's checkpoints may hold. */
 typedef struct {
+    DrafterMethod method;
+    Drafter *(*describe)(const Config *config, const Blueprint *model);
+    const char *telltale; /* a tensor that only this kind has; NULL for the last kind */
+} ShippedDrafter;
+
+struct Blueprint {
     Parameters parameters;
     Split split; /* set before the family is asked */
     int vocabulary;
-    int hidden;         /* the width of the residual, or of one of its streams */
-    int streams;        /* 0 with a plain residual */
-    bool mixes_streams; /* by hyper-connections */
+    int hidden;               /* the width of the residual, or of one of its streams */
+    int streams;              /* 0 with a plain residual */
+    bool mixes_streams;       /* by hyper-connections */
+    bool starts_with_streams; /* that differ, as a drafter's do */
     int max_positions;
     float norm_epsilon;
     bool zero_centered_norms;
@@ -31,13 +42,14 @@ typedef struct {
     Residual *before_head; /* only its input is used */
     Weight *head;
 
-    const Spelling *spellings; /* NULL, or how its maker's checkpoints name the tensors */
-    int drafter_layers;        /* that a checkpoint may number after the model's own */
+    const Spelling *spellings;      /* NULL, or how its maker's checkpoints name the tensors */
+    const ShippedDrafter *drafters; /* NULL, or a list that ends at a zeroed one */
+    int drafter_layers;             /* that a checkpoint may number after the model's own */
 
     int routed_layers; /* these three as in ModelInfo */
     int experts;
     int top_k;
-} Blueprint;
+};
 
 typedef struct {
     const char *model_type;

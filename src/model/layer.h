@@ -44,6 +44,8 @@ typedef struct {
     Rows stream_mix;    /* a branch's input */
     Rows stream_mixing; /* only with hyper-connections */
     Rows term;          /* only on one of several ranks: its term of a branch's output */
+    Rows logits;        /* a row for each sample */
+    Rows own_logits;    /* a rank's, for its part of the vocabulary */
     PagedLog pool;      /* whole pages; the base is NULL while the device plans */
     SlotState slots;    /* whole slots; likewise */
     size_t token_log;   /* its offset in a page */
@@ -98,6 +100,7 @@ static inline SlotState pass_slot(const Pass *pass, size_t offset)
 typedef struct {
     Input input;
     Output output;
+    bool is_context; /* for a drafter's attention: it only stores, and there is no output */
 } Branch;
 
 typedef struct Residual Residual;

@@ -68,3 +68,34 @@ bool load_vector(const Load *load, Vector *vector, float *values, Error *error)
     return vector_held(vector) == 0 ||
            load_floats(load, values, vector_held(vector), &vector->values, error);
 }
+
+static bool load_computed(const Load *load, Error *error)
+{
+    for (Vector *vector = load->blueprint->parameters.vectors; vector; vector = vector->next) {
+        if (vector->role == VECTOR_COMPUTED &&
+            !load_floats(load, vector->computed, vector->count, &vector->values, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+/* Nothing is streamed to a hollow device, so a checkpoint's matrices are still to be made. */
+static bool make_hollow_matrices(const Load *load, Error *error)
+{
+    for (Weight *weight = load->blueprint->parameters.weights; weight; weight = weight->next) {
+        if (weight_needs_matrix(weight) && !weight->matrix &&
+            !load_create_matrix(load, weight, error)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+bool load_parameters(const Load *load, Format plain, Error *error)
+{
+    load_choose_cache(load);
+    return load_computed(load, error) &&
+           (load->options->dummy ? load_dummy(load, plain, error) : load_checkpoint(load, error)) &&
+           (!load->device->hollow || make_hollow_matrices(load, error));
+}

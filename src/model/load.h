@@ -15,7 +15,14 @@ typedef struct {
     const Recipe *recipe;
     const LoadOptions *options;
     Buffer *sources; /* loading appends where the weights came from, for the model's identity */
+    const char *drafter_tensors; /* a pattern, if the blueprint is a drafter's; otherwise NULL */
+    /* NULL skips a drafter in the model's checkpoint. Otherwise this gets its kind, for loading it
+     * later. */
+    const ShippedDrafter **shipped;
 } Load;
+
+/* From the checkpoint, or at random in `plain` where nothing quantizes, as the options say. */
+bool load_parameters(const Load *load, Format plain, Error *error);
 
 bool load_checkpoint(const Load *load, Error *error);
 

@@ -8,7 +8,11 @@
 #include "model/reader.h"
 #include "weights/quantize.h"
 
-#define DRAFTER "the multi-token prediction layer"
+static const char *const DRAFTER_TENSORS[] = {"mtp.*", "model.mtp.*", "model.language_model.mtp.*"};
+
+/* A drafter may have copies of what it borrows from the model. */
+static const char *const BORROWED_TENSORS[] = {"*embed_tokens.*", "*lm_head.*",
+                                               "*.shared_head.head.*"};
 
 /* Tensors that a checkpoint may hold, and that we do not need. */
 static const struct {
@@ -17,7 +21,6 @@ static const struct {
 } UNUSED_PARTS[] = {
     {{"model.visual.*", "visual.*"}, "the vision tower"},
     {{"audio_encoder.*", "speech_embeddings.*"}, "the audio tower"},
-    {{"mtp.*", "model.mtp.*", "model.language_model.mtp.*"}, DRAFTER},
     /* RoPE's frequencies follow from the config, and the others are left over from training. */
     {{"*.rotary_emb.inv_freq", "*.ple_embedding.hashstats_*", "*.ple_embedding.token_lookup"},
      NULL},
@@ -165,6 +168,10 @@ static bool read_values(const Reader *reader, const Vector *vector, float *value
         return checkpoint_read_vector(checkpoint, vector->name, vector->count, values, error);
     }
     int width = vector->count / vector->lines;
+    if (vector->planes > 0) {
+        return checkpoint_read_planes(checkpoint, vector->name, vector->planes,
+                                      vector->lines / vector->planes, width, values, error);
+    }
     return vector->role == VECTOR_EXPERTS
                ? checkpoint_read_indices(checkpoint, vector->name, vector->lines, width,
                                          reader->load->blueprint->experts, values, error)
@@ -189,10 +196,13 @@ static void note_skipping(const Reader *reader, const char *what, size_t tensors
     }
 }
 
-static void skip_drafter_layers(const Reader *reader)
+static void skip_drafter(const Reader *reader)
 {
     const Blueprint *blueprint = reader->load->blueprint;
     size_t skipped = 0;
+    for (size_t i = 0; i < COUNT_OF(DRAFTER_TENSORS); i++) {
+        skipped += checkpoint_skip(reader->checkpoint, DRAFTER_TENSORS[i]);
+    }
     for (int i = 0; i < blueprint->drafter_layers; i++) {
         char *pattern = string_format("model.layers.%d.*", blueprint->layer_count + i);
         char *stored = checkpoint_stored_name(reader->checkpoint, pattern);
@@ -200,7 +210,25 @@ static void skip_drafter_layers(const Reader *reader)
         free(stored);
         free(pattern);
     }
-    note_skipping(reader, DRAFTER, skipped);
+    const ShippedDrafter *kind = blueprint->drafters;
+    if (skipped == 0 || !kind || !reader->load->shipped) {
+        note_skipping(reader, "the multi-token prediction layer", skipped);
+        return;
+    }
+    while (kind->telltale && !checkpoint_has(reader->checkpoint, kind->telltale)) {
+        kind++;
+    }
+    *reader->load->shipped = kind;
+}
+
+static void skip_all_but_drafter(const Reader *reader)
+{
+    char *stored = checkpoint_stored_name(reader->checkpoint, reader->load->drafter_tensors);
+    checkpoint_skip_all_but(reader->checkpoint, stored);
+    free(stored);
+    for (size_t i = 0; i < COUNT_OF(BORROWED_TENSORS); i++) {
+        checkpoint_skip(reader->checkpoint, BORROWED_TENSORS[i]);
+    }
 }
 
 static void skip_unused_parts(const Reader *reader)
@@ -213,7 +241,7 @@ static void skip_unused_parts(const Reader *reader)
         }
         note_skipping(reader, UNUSED_PARTS[part].notice, skipped);
     }
-    skip_drafter_layers(reader);
+    (reader->load->drafter_tensors ? skip_all_but_drafter : skip_drafter)(reader);
 }
 
 bool reader_find_all(const Reader *reader, Error *error)
@@ -221,7 +249,7 @@ bool reader_find_all(const Reader *reader, Error *error)
     Blueprint *blueprint = reader->load->blueprint;
     skip_unused_parts(reader);
     checkpoint_allow_spellings(reader->checkpoint, blueprint->spellings);
-    if (!settle_tie(reader, blueprint->head, error)) {
+    if (!reader->load->drafter_tensors && !settle_tie(reader, blueprint->head, error)) {
         return false;
     }
     load_place_embeddings(reader->load);

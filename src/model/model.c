@@ -3,122 +3,20 @@
 #include <stdlib.h>
 
 #include "base/memory.h"
-#include "model/load.h"
+#include "model/forward.h"
 #include "model/model_internal.h"
 
 enum {
-    SCRATCH_ROW_UNIT = 128, /* so that a block's rows are aligned to 256 bytes in any format */
+    TOKEN_LOG_BYTES = PAGE_TOKENS * sizeof(int32_t),
 };
 
-/* ---- The forward pass ---- */
-
-static Branch residual_open(const Residual *residual, const Pass *pass)
-{
-    return residual->methods->open(residual, pass);
-}
-
-/* One of several ranks writes only its term of an output, and add_terms() makes the whole. */
-static Output output_for_rank(const Pass *pass, Output output)
-{
-    return pass->term.data ? (Output){.rows = pass->term} : output;
-}
-
-static void add_terms(const Pass *pass, Output output, bool has_no_term)
-{
-    if (pass->term.data) {
-        ExchangeOp sum = {.own = pass->term, .has_no_term = has_no_term, .output = output};
-        pass->device->ops->exchange(pass->device, &sum);
-    }
-}
-
-static void run_layer(const Layer *layer, const Pass *pass)
-{
-    if (layer->injector) {
-        layer->injector->methods->run(layer->injector, pass);
-    }
-    Branch mixing = residual_open(layer->before_mixer, pass);
-    layer->mixer->methods->run(layer->mixer, pass,
-                               (Branch){mixing.input, output_for_rank(pass, mixing.output)});
-    add_terms(pass, mixing.output, layer->mixer->has_no_output);
-
-    Branch feeding = residual_open(layer->before_ffn, pass);
-    if (!layer->ffn->has_no_output) {
-        layer->ffn->methods->run(layer->ffn, pass,
-                                 (Branch){feeding.input, output_for_rank(pass, feeding.output)});
-    }
-    add_terms(pass, feeding.output, layer->ffn->has_no_output);
-}
-
-static void run_embedding(const Blueprint *blueprint, const Pass *pass)
-{
-    Device *device = pass->device;
-    const Weight *embedding = blueprint->embedding;
-    Output output = {.rows = pass->residual};
-    EmbedOp embed = {
-        .table = embedding->matrix,
-        .first_token = embedding->spec.parts[0].cut.runs[0].first,
-        .tokens = pass_log(pass, pass->token_log),
-        .output = output_for_rank(pass, output).rows,
-    };
-    device->ops->embed(device, &embed);
-
-    if (embedding->on_host) {
-        LookupOp lookup = host_table_lookup(embedding->on_host, embed.tokens, output.rows);
-        device->ops->lookup(device, &lookup);
-    } else {
-        add_terms(pass, output, !embed.table);
-    }
-}
-
-static void run_head(const Model *model)
-{
-    const Blueprint *blueprint = &model->description.blueprint;
-    Device *device = model->pass.device;
-    int ranks = blueprint->split.ranks;
-    Input last = residual_open(blueprint->before_head, &model->pass).input;
-    if (!weight_is_empty(blueprint->head)) {
-        Output own = {.rows = ranks > 1 ? model->own_logits : model->logits};
-        LinearOp head = weight_linear(blueprint->head, last, own);
-        head.samples_only = true;
-        device->ops->linear(device, &head);
-    }
-    if (ranks > 1) {
-        ExchangeOp join = {
-            .kind = EXCHANGE_JOIN,
-            .own = model->own_logits,
-            .output = {.rows = model->logits},
-            .samples_only = true,
-        };
-        for (int rank = 0; rank < ranks; rank++) {
-            join.columns[rank] = split_vocabulary(blueprint->vocabulary, ranks, rank);
-        }
-        device->ops->exchange(device, &join);
-    }
-}
+/* ---- Running ---- */
 
 static void run_model(Device *device, const void *context)
 {
     const Model *model = context;
-    const Blueprint *blueprint = &model->description.blueprint;
-    const Pass *pass = &model->pass;
-    assert(device == pass->device && pass->residual.data);
-
-    CopyOp copy = {
-        .pages = pass->pool.base,
-        .page_bytes = model->sizes.page,
-        .slots = pass->slots.base,
-        .slot_bytes = model->sizes.slot,
-    };
-    device->ops->copy(device, &copy);
-
-    run_embedding(blueprint, pass);
-    for (int index = 0; index < blueprint->layer_count; index++) {
-        run_layer(&blueprint->layers[index], pass);
-    }
-    run_head(model);
-
-    SampleOp sample = {.logits = model->logits, .tokens = pass_log(pass, pass->token_log)};
-    device->ops->sample(device, &sample);
+    assert(device == model->pass.device && model->pass.residual.data);
+    forward_step(&model->description.blueprint, model->drafter, &model->pass);
 }
 
 Program model_program(const Model *model)
@@ -158,17 +56,38 @@ const ModelInfo *model_info(const Model *model)
 
 /* ---- Loading ---- */
 
-static void lay_out_state(Model *model)
+static void lay_out_layers(const Blueprint *blueprint, StateLayout layout)
 {
-    const Blueprint *blueprint = &model->description.blueprint;
-    StateLayout layout = {.device = model->pass.device, .sizes = &model->sizes};
-    model->pass.token_log = layout_take_page(layout, PAGE_TOKENS * sizeof(int32_t));
     for (int index = 0; index < blueprint->layer_count; index++) {
         const Layer *layer = &blueprint->layers[index];
         if (layer->injector) {
             layer->injector->methods->lay_out(layer->injector, layout);
         }
         layer->mixer->methods->lay_out(layer->mixer, layout);
+    }
+}
+
+/* What a drafter reads is no part of what the sizes say of a row. */
+static void lay_out_drafter(Drafter *drafter, StateLayout layout)
+{
+    ModelSizes *sizes = layout.sizes;
+    ModelSizes with_drafter = *sizes;
+    layout.sizes = &with_drafter;
+    if (drafter->shifts_tokens) {
+        drafter->token_log = layout_take_page(layout, TOKEN_LOG_BYTES);
+    }
+    lay_out_layers(&drafter->blueprint, layout);
+    sizes->page = with_drafter.page;
+    sizes->slot = with_drafter.slot;
+}
+
+static void lay_out_state(Model *model)
+{
+    StateLayout layout = {.device = model->pass.device, .sizes = &model->sizes};
+    model->pass.token_log = layout_take_page(layout, TOKEN_LOG_BYTES);
+    lay_out_layers(&model->description.blueprint, layout);
+    if (model->drafter) {
+        lay_out_drafter(model->drafter, layout);
     }
     model->pass.pool.page_stride = model->sizes.page;
     model->pass.slots.slot_stride = model->sizes.slot;
@@ -200,6 +119,16 @@ static void measure_weights(const Blueprint *blueprint, ModelSizes *sizes)
     sizes->expert = expert_bytes / (size_t)MAX(blueprint->routed_layers, 1);
 }
 
+static void measure_all_weights(Model *model)
+{
+    measure_weights(&model->description.blueprint, &model->sizes);
+    if (model->drafter) {
+        ModelSizes own = {0};
+        measure_weights(&model->drafter->blueprint, &own);
+        model->sizes.weights += own.weights;
+    }
+}
+
 /* The format that each matrix ended up in stands for the flags and the recipe that chose it. */
 static Digest identify(const Description *description, const Buffer *sources)
 {
@@ -212,29 +141,6 @@ static Digest identify(const Description *description, const Buffer *sources)
     Digest identity = digest_extend((Digest){0}, text.data, text.size);
     buffer_free(&text);
     return identity;
-}
-
-static bool load_computed(const Load *load, Error *error)
-{
-    for (Vector *vector = load->blueprint->parameters.vectors; vector; vector = vector->next) {
-        if (vector->role == VECTOR_COMPUTED &&
-            !load_floats(load, vector->computed, vector->count, &vector->values, error)) {
-            return false;
-        }
-    }
-    return true;
-}
-
-/* Nothing is streamed to a hollow device, so a checkpoint's matrices are still to be made. */
-static bool make_hollow_matrices(const Load *load, Error *error)
-{
-    for (Weight *weight = load->blueprint->parameters.weights; weight; weight = weight->next) {
-        if (weight_needs_matrix(weight) && !weight->matrix &&
-            !load_create_matrix(load, weight, error)) {
-            return false;
-        }
-    }
-    return true;
 }
 
 bool model_load(Model *model, Device *device, const LoadOptions *options, Error *error)
@@ -251,6 +157,7 @@ bool model_load(Model *model, Device *device, const LoadOptions *options, Error 
     model->pass.device = device;
     Description *description = &model->description;
     Buffer sources = {0};
+    const ShippedDrafter *shipped = NULL;
     Load load = {
         .folder = model->folder,
         .blueprint = &description->blueprint,
@@ -258,15 +165,14 @@ bool model_load(Model *model, Device *device, const LoadOptions *options, Error 
         .recipe = &description->recipe,
         .options = options,
         .sources = &sources,
+        .shipped = drafter_may_ship(device, &options->drafter) ? &shipped : NULL,
     };
-    load_choose_cache(&load);
-    bool loaded = load_check_quantization(&load, error) && load_computed(&load, error) &&
-                  (options->dummy ? load_dummy(&load, description->plain_format, error)
-                                  : load_checkpoint(&load, error)) &&
-                  (!device->hollow || make_hollow_matrices(&load, error));
+    bool loaded = load_check_quantization(&load, error) &&
+                  load_parameters(&load, description->plain_format, error) &&
+                  model_load_drafter(model, &load, shipped, error);
     if (loaded) {
         lay_out_state(model);
-        measure_weights(&description->blueprint, &model->sizes);
+        measure_all_weights(model);
         model->identity = identify(description, &sources);
     }
     buffer_free(&sources);
@@ -276,6 +182,12 @@ bool model_load(Model *model, Device *device, const LoadOptions *options, Error 
 ModelSizes model_sizes(const Model *model)
 {
     return model->sizes;
+}
+
+int model_drafts(const Model *model)
+{
+    const Drafter *drafter = ranks_any(model)->drafter;
+    return drafter ? drafter->drafts : 0;
 }
 
 static void visit_weight(const Weight *weight, Format plain, ModelVisitor *visit, void *context)
@@ -314,85 +226,7 @@ Digest model_identity(const Model *model)
     return model->identity;
 }
 
-/* ---- Activations ---- */
-
-static void release_activations(Model *model)
-{
-    Pass *pass = &model->pass;
-    Rows *all[] = {&pass->residual,   &pass->streams,       &pass->stream_gates,
-                   &pass->stream_mix, &pass->stream_mixing, &pass->scratch,
-                   &pass->term,       &model->logits,       &model->own_logits};
-    for (size_t index = 0; index < COUNT_OF(all); index++) {
-        pass->device->methods->release(pass->device, all[index]->data);
-        all[index]->data = NULL;
-    }
-}
-
-/* `rows` has its width and format. */
-static bool allocate_rows(Device *device, int count, Rows *rows, Error *error)
-{
-    size_t bytes = format_value_bytes(rows->format, (size_t)count * (size_t)rows->width);
-    rows->data = device->methods->allocate(device, bytes, error);
-    return rows->data != NULL;
-}
-
-static bool allocate_streams(Pass *pass, const Blueprint *blueprint, int rows, Error *error)
-{
-    Device *device = pass->device;
-    pass->streams = (Rows){.width = blueprint->streams * blueprint->hidden, .format = FORMAT_F32};
-    pass->stream_gates = (Rows){.width = STREAMS_MAX_COUNT, .format = FORMAT_F32};
-    pass->stream_mix = (Rows){.width = blueprint->hidden, .format = device->activation_format};
-    pass->stream_mixing = (Rows){.width = HYPER_MIXING_WIDTH, .format = FORMAT_F32};
-    return allocate_rows(device, rows, &pass->streams, error) &&
-           (!blueprint->mixes_streams ||
-            allocate_rows(device, rows, &pass->stream_mixing, error)) &&
-           allocate_rows(device, rows, &pass->stream_gates, error) &&
-           allocate_rows(device, rows, &pass->stream_mix, error);
-}
-
-static bool allocate_scratch(Pass *pass, const Blueprint *blueprint, int rows, Error *error)
-{
-    int width = 0;
-    for (int index = 0; index < blueprint->layer_count; index++) {
-        const Layer *layer = &blueprint->layers[index];
-        width = MAX(width, MAX(layer->mixer->scratch_width, layer->ffn->scratch_width));
-        width = MAX(width, layer->injector ? layer->injector->scratch_width : 0);
-    }
-    Format format = pass->device->activation_format;
-    int aligned_rows = ROUND_UP(rows, SCRATCH_ROW_UNIT);
-    pass->scratch = (Rows){.width = width, .format = format};
-    pass->column_size = format_value_bytes(format, (size_t)aligned_rows);
-    return allocate_rows(pass->device, aligned_rows, &pass->scratch, error);
-}
-
-static bool allocate_for_exchanges(Model *model, int rows, int samples, Error *error)
-{
-    const Blueprint *blueprint = &model->description.blueprint;
-    Pass *pass = &model->pass;
-    pass->term = (Rows){.width = blueprint->hidden, .format = FORMAT_F32};
-    model->own_logits = (Rows){.width = matrix_rows(&blueprint->head->shape), .format = FORMAT_F32};
-    return allocate_rows(pass->device, rows, &pass->term, error) &&
-           allocate_rows(pass->device, samples, &model->own_logits, error);
-}
-
-bool model_reserve(Model *model, StepCounts limits, Error *error)
-{
-    if (model->group) {
-        return ranks_reserve(model, limits, error);
-    }
-    const Blueprint *blueprint = &model->description.blueprint;
-    Pass *pass = &model->pass;
-    int rows = MAX(limits.rows, 1);
-    int samples = MAX(limits.samples, 1);
-    release_activations(model);
-    pass->residual = (Rows){.width = blueprint->hidden, .format = FORMAT_F32};
-    model->logits = (Rows){.width = blueprint->vocabulary, .format = FORMAT_F32};
-    return allocate_rows(pass->device, rows, &pass->residual, error) &&
-           allocate_rows(pass->device, samples, &model->logits, error) &&
-           allocate_scratch(pass, blueprint, rows, error) &&
-           (blueprint->streams == 0 || allocate_streams(pass, blueprint, rows, error)) &&
-           (blueprint->split.ranks == 1 || allocate_for_exchanges(model, rows, samples, error));
-}
+/* ---- State, and the end ---- */
 
 void model_bind_state(Model *model, void *pool, void *slots)
 {
@@ -408,8 +242,8 @@ bool model_read_logits(const Model *model, int samples, float *logits, Error *er
 {
     model = ranks_any(model);
     Device *device = model->pass.device;
-    size_t bytes = (size_t)samples * (size_t)model->logits.width * sizeof *logits;
-    return device->methods->download(device, logits, model->logits.data, bytes, error);
+    size_t bytes = (size_t)samples * (size_t)model->pass.logits.width * sizeof *logits;
+    return device->methods->download(device, logits, model->pass.logits.data, bytes, error);
 }
 
 void model_close(Model *model)
@@ -418,8 +252,9 @@ void model_close(Model *model)
         return;
     }
     if (model->pass.device) {
-        release_activations(model);
+        model_release_activations(model);
     }
+    drafter_free(model->drafter, model->pass.device);
     description_free(&model->description, model->pass.device);
     free(model->overrides);
     free(model->folder);

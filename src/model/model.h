@@ -57,6 +57,22 @@ typedef enum {
     QUANTIZATION_FP8,      /* as they are stored, which must be quantized */
 } Quantization;
 
+typedef enum {
+    DRAFTER_NONE,
+    DRAFTER_ANY, /* whichever is there */
+    DRAFTER_MTP,
+    DRAFTER_DFLASH,
+    DRAFTER_DSPARK,
+} DrafterMethod;
+
+/* A drafter that cannot be loaded is left out, with a warning. */
+typedef struct {
+    DrafterMethod method;
+    const char *folder; /* NULL for one that ships with the model */
+    int drafts;         /* the most that a step makes; 0 is as many as the drafter was made for */
+    bool is_asked_for;  /* so that it is news if there is none; and a dummy model gets one */
+} DrafterOptions;
+
 typedef struct {
     Quantization quantization;
     const char *const *module_formats; /* each is PATTERN=FORMAT; the last that matches holds */
@@ -71,6 +87,7 @@ typedef struct {
     int cache_spread;           /* ranks that share out one attention cache; it divides a group's */
     int threads;                /* for quantizing; 0 is every core that the process may use */
     const atomic_bool *abandon; /* NULL, or set by another thread to make the load fail early */
+    DrafterOptions drafter;
     Log log;
 } LoadOptions;
 
@@ -118,6 +135,9 @@ bool model_load(Model *model, Device *device, const LoadOptions *options, Error 
 
 ModelSizes model_sizes(const Model *model);
 
+/* After loading: the most drafts that a step may ask for. 0 without a drafter. */
+int model_drafts(const Model *model);
+
 /* A module's matrix or bias, or a vector, with the size that a checkpoint would store it in. */
 typedef struct {
     const char *name; /* valid during the call */
@@ -138,7 +158,7 @@ Digest model_identity(const Model *model);
 /* Replaces an earlier reservation; the device must then plan again. */
 bool model_reserve(Model *model, StepCounts limits, Error *error);
 
-/* Copies, embedding, layers, output head and sampling. Valid while the model is open. */
+/* Copies, embedding, layers, output head, sampling and drafts. Valid while the model is open. */
 Program model_program(const Model *model);
 
 /* Page i starts at pool + i * model_sizes().page, and slot i at slots + i * model_sizes().slot.
@@ -146,5 +166,6 @@ Program model_program(const Model *model);
 void model_bind_state(Model *model, void *pool, void *slots);
 
 /* Copies the logits of the last step's first `samples` samples to the host, as [samples]
- * [vocabulary]. No step may be in flight. */
+ * [vocabulary]. If the step made drafts, they are those that the last ones were drawn from. No step
+ * may be in flight. */
 bool model_read_logits(const Model *model, int samples, float *logits, Error *error);

@@ -1,10 +1,12 @@
-/* What model.c, which runs a model on one device, shares with model_ranks.c.
+/* What model.c, which runs a model on one device, shares with the other model_*.c.
  *
  * On a group of devices a model holds no weights itself. It has a model for each of this process's
  * ranks, with that rank's share, and passes each call on to them. */
 #pragma once
 
 #include "model/description.h"
+#include "model/drafters/drafter.h"
+#include "model/load.h"
 
 struct Model {
     char *folder;
@@ -13,14 +15,23 @@ struct Model {
     ModelSizes sizes;
     Digest identity;
     Pass pass;
-    Rows logits;
-    Rows own_logits; /* a rank's, for its part of the vocabulary */
+    Drafter *drafter; /* or NULL */
 
     Device *group;           /* or NULL */
     Model *ranks[MAX_RANKS]; /* NULL for those of other processes */
 };
 
 Model *model_open_rank(const char *folder, const char *overrides, Split split, Error *error);
+
+void model_release_activations(Model *model);
+
+/* Whether a drafter in the model's own checkpoint is wanted. */
+bool drafter_may_ship(const Device *device, const DrafterOptions *options);
+
+/* After the model's own load, which may have found a `shipped` one. Fails only if it is abandoned.
+ */
+bool model_load_drafter(Model *model, const Load *model_load, const ShippedDrafter *shipped,
+                        Error *error);
 
 /* Each does for a group what its namesake in model.h says. */
 bool ranks_load(Model *model, Device *group, const LoadOptions *options, Error *error);

@@ -65,9 +65,9 @@ static Digest join_identities(const Loaded *all, Split split)
 static Digest digest_recipe(const Model *model, const LoadOptions *options)
 {
     const Description *description = &model->description;
-    const int32_t choices[] = {description->blueprint.split.team, options->dummy,
-                               options->fp8_cache, options->embeddings_on_host,
-                               options->prefill_bits};
+    const int32_t choices[] = {
+        description->blueprint.split.team, options->dummy,        options->fp8_cache,
+        options->embeddings_on_host,       options->prefill_bits, model_drafts(model)};
     Digest digest = digest_extend((Digest){0}, choices, sizeof choices);
     for (const Weight *weight = description->blueprint.parameters.weights; weight;
          weight = weight->next) {

@@ -4,9 +4,10 @@
 
 const char *parameters_name(Parameters *parameters, const char *scope, const char *name)
 {
+    scope = scope ? scope : "";
     size_t size = strlen(scope) + strlen(name) + sizeof ".";
     char *joined = arena_new(&parameters->arena, size, 1);
-    snprintf(joined, size, "%s.%s", scope, name);
+    snprintf(joined, size, "%s%s%s", scope, *scope ? "." : "", name);
     return joined;
 }
 

@@ -108,6 +108,7 @@ struct Vector {
     /* NULL, or names that end at a NULL: a convolution's channels may be stored in equal pieces. */
     const char **pieces;
     int lines;          /* unless it is 0, the tensor is [lines][count / lines], and is not cut */
+    int planes;         /* unless it is 0, those lines are [planes][lines / planes] */
     float epsilon;      /* of a norm */
     bool zero_centered; /* a norm that is stored as its weight - 1 */
     float *computed;    /* on the host, for VECTOR_COMPUTED */
@@ -135,7 +136,7 @@ typedef struct {
     LayerCache *caches;
 } Parameters;
 
-/* "SCOPE.NAME", for as long as the parameters live. */
+/* "SCOPE.NAME", or the name alone if the scope is NULL, for as long as the parameters live. */
 const char *parameters_name(Parameters *parameters, const char *scope, const char *name);
 
 /* The spec's strings must live as long as the parameters. */

@@ -20,6 +20,8 @@ typedef struct {
     int spent;
     size_t forced;     /* tokens of the closing tag */
     bool has_reasoned; /* in Harmony, where reasoning may open again */
+
+    Buffer scout_tail; /* only its memory is kept */
 } ChoiceGuide;
 
 static void set_bit(uint32_t *mask, int32_t token, bool allowed)
@@ -192,16 +194,49 @@ static bool match_token(ChoiceGuide *guide, int32_t token)
                : matcher_accept(guide->matcher, token);
 }
 
-static bool accept(Guide *base, int32_t token)
+/* Returns whether the token calls for another grammar. */
+static bool follow_token(ChoiceGuide *guide, int32_t token)
 {
-    ChoiceGuide *guide = (ChoiceGuide *)base;
     ReasoningState before = guide->reasoning;
     if (before != REASONING_CLOSED) {
         follow_reasoning(guide, token);
     }
-    bool has_opened = before == REASONING_POSSIBLE && guide->reasoning == REASONING_OPEN;
-    return match_token(guide, token) &&
-           (!has_opened || !guide->job->constraint.once_opened || match_from_reasoning(guide));
+    return before == REASONING_POSSIBLE && guide->reasoning == REASONING_OPEN &&
+           guide->job->constraint.once_opened;
+}
+
+static bool accept(Guide *base, int32_t token)
+{
+    ChoiceGuide *guide = (ChoiceGuide *)base;
+    bool changes_grammar = follow_token(guide, token);
+    return match_token(guide, token) && (!changes_grammar || match_from_reasoning(guide));
+}
+
+/* A copy of the guide goes ahead, with the same matcher. */
+static int foresee(Guide *base, const int32_t *drafts, int count, uint32_t *masks)
+{
+    ChoiceGuide *guide = (ChoiceGuide *)base;
+    ChoiceGuide scout = *guide;
+    scout.tail = guide->scout_tail;
+    buffer_truncate(&scout.tail, 0);
+    buffer_append(&scout.tail, buffer_text(&guide->tail), guide->tail.size);
+    if (guide->matcher) {
+        matcher_mark(guide->matcher);
+    }
+    int written = 0;
+    while (written < count && !follow_token(&scout, drafts[written]) &&
+           match_token(&scout, drafts[written])) {
+        write_mask(&scout.guide, masks + written * (mask_bytes(guide) / sizeof *masks));
+        if (scout.is_stuck) {
+            break;
+        }
+        written++;
+    }
+    if (guide->matcher) {
+        matcher_rewind(guide->matcher);
+    }
+    guide->scout_tail = scout.tail;
+    return written;
 }
 
 Guide *guide_create(const Service *service, const Job *job)
@@ -212,7 +247,7 @@ Guide *guide_create(const Service *service, const Job *job)
     }
     ChoiceGuide *guide = memory_new(1, sizeof *guide);
     *guide = (ChoiceGuide){
-        .guide = {write_mask, accept},
+        .guide = {write_mask, accept, foresee},
         .service = service,
         .job = job,
         .matcher = constraint->grammar ? matcher_create(loan_grammar(constraint->grammar)) : NULL,
@@ -227,6 +262,7 @@ void guide_free(Guide *base)
     if (guide) {
         matcher_free(guide->matcher);
         buffer_free(&guide->tail);
+        buffer_free(&guide->scout_tail);
         free(guide);
     }
 }

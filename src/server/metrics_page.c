@@ -15,6 +15,24 @@ static void counter(Exposition *out, const char *name, const char *help, uint64_
     expose_sample(out, NULL, NULL, (double)value);
 }
 
+static void write_speculation(Exposition *out, const EngineStatistics *engine)
+{
+    counter(out, "vllm:spec_decode_num_drafts_total",
+            "Times that a step checked a request's drafts.", engine->drafted_runs);
+    counter(out, "vllm:spec_decode_num_draft_tokens_total", "Drafts that were checked.",
+            engine->drafts);
+    uint64_t accepted = 0;
+    expose_metric(out, "vllm:spec_decode_num_accepted_tokens_per_pos_total", "counter",
+                  "Drafts that were right, by their place among a step's.");
+    for (int place = 0; place < STEP_MAX_DRAFTS; place++) {
+        char label[16];
+        snprintf(label, sizeof label, "%d", place);
+        expose_sample(out, "position", label, (double)engine->accepted_drafts[place]);
+        accepted += engine->accepted_drafts[place];
+    }
+    counter(out, "vllm:spec_decode_num_accepted_tokens_total", "Drafts that were right.", accepted);
+}
+
 static void write_queue(Exposition *out, const ReplicaMetrics *metrics,
                         const EngineStatistics *engine, const int *states)
 {
@@ -27,6 +45,7 @@ static void write_queue(Exposition *out, const ReplicaMetrics *metrics,
     expose_sample(out, "reason", "deferred", deferred);
     counter(out, "vllm:num_preemptions_total", "Requests that gave up their pages.",
             engine->preemptions);
+    write_speculation(out, engine);
 
     expose_metric(out, "vllm:request_success_total", "counter", "Choices that have ended.");
     expose_sample(out, "finished_reason", "stop", (double)metrics->finishes[FINISH_STOP]);

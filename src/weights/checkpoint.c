@@ -193,17 +193,28 @@ const Tensor *checkpoint_take(Checkpoint *checkpoint, const char *name, Error *e
     return tensor;
 }
 
-size_t checkpoint_skip(Checkpoint *checkpoint, const char *pattern)
+static size_t skip_where(Checkpoint *checkpoint, const char *pattern, bool matches)
 {
     size_t skipped = 0;
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
-        if (!checkpoint->used[i] && fnmatch(pattern, checkpoint->tensors.items[i].name, 0) == 0) {
+        const Tensor *tensor = &checkpoint->tensors.items[i];
+        if (!checkpoint->used[i] && (fnmatch(pattern, tensor->name, 0) == 0) == matches) {
             checkpoint->used[i] = true;
-            checkpoint->unstreamed_bytes += checkpoint->tensors.items[i].bytes;
+            checkpoint->unstreamed_bytes += tensor->bytes;
             skipped++;
         }
     }
     return skipped;
+}
+
+size_t checkpoint_skip(Checkpoint *checkpoint, const char *pattern)
+{
+    return skip_where(checkpoint, pattern, true);
+}
+
+void checkpoint_skip_all_but(Checkpoint *checkpoint, const char *pattern)
+{
+    skip_where(checkpoint, pattern, false);
 }
 
 static bool is_optional(const Tensor *tensor)

@@ -62,6 +62,10 @@ bool checkpoint_read_vector(Checkpoint *checkpoint, const char *name, int count,
 bool checkpoint_read_lines(Checkpoint *checkpoint, const char *name, int lines, int count,
                            float *values, Error *error);
 
+/* Likewise with the shape [planes][lines][count]. */
+bool checkpoint_read_planes(Checkpoint *checkpoint, const char *name, int planes, int lines,
+                            int count, float *values, Error *error);
+
 /* Likewise for I64 or I32 numbers from 0 to below `limit`. */
 bool checkpoint_read_indices(Checkpoint *checkpoint, const char *name, int lines, int count,
                              int limit, float *values, Error *error);
@@ -165,6 +169,9 @@ bool checkpoint_measure(Checkpoint *checkpoint, const StoredMatrix *matrix, floa
 /* Counts the tensors that match a shell pattern, such as "mtp.*", as used. Returns how many of them
  * were unused until now. */
 size_t checkpoint_skip(Checkpoint *checkpoint, const char *pattern);
+
+/* Counts all others as used. */
+void checkpoint_skip_all_but(Checkpoint *checkpoint, const char *pattern);
 
 /* Fails, naming one, if any tensor is still unused. The scales of activations and of the KV cache
  * that quantized checkpoints carry (input_scale, k_scale and so on) need no use. */

@@ -79,7 +79,7 @@ bool tensor_view_floats(const Tensor *tensor, int rows, int columns, StoredRows 
 static bool read_floats(Checkpoint *checkpoint, const char *name, Shape shape, bool transposes,
                         float *values, Error *error)
 {
-    int rows = (int)shape.sizes[0];
+    int rows = (int)(shape.sizes[0] * (shape.rank > 2 ? shape.sizes[1] : 1));
     int columns = shape.rank > 1 ? (int)shape.sizes[shape.rank - 1] : 1;
     StoredRows stored;
     const Tensor *tensor = checkpoint_take(checkpoint, name, error);
@@ -108,6 +108,12 @@ bool checkpoint_read_lines(Checkpoint *checkpoint, const char *name, int lines, 
                            float *values, Error *error)
 {
     return read_floats(checkpoint, name, (Shape){2, {lines, count}}, false, values, error);
+}
+
+bool checkpoint_read_planes(Checkpoint *checkpoint, const char *name, int planes, int lines,
+                            int count, float *values, Error *error)
+{
+    return read_floats(checkpoint, name, (Shape){3, {planes, lines, count}}, false, values, error);
 }
 
 bool checkpoint_read_indices(Checkpoint *checkpoint, const char *name, int lines, int count,

@@ -74,6 +74,7 @@ typedef struct {
     int32_t *tokens; /* [slot] */
     int *written_in; /* [page] the last step that wrote it, from 1 */
     StepOutcome *outcomes;
+    StepDrafts *drafts;
     Step *steps[2]; /* copies of those in flight */
     int submits;
     int waits;
@@ -89,6 +90,7 @@ static void check_counts(StepCounts counts, StepCounts limits)
     assert(counts.generated_rows <= MIN(counts.rows, limits.generated_rows));
     assert(counts.sequences <= limits.sequences && counts.samples <= limits.samples);
     assert(counts.pages <= limits.pages && counts.biases <= limits.biases);
+    assert(counts.masks <= limits.masks);
 }
 
 static void check_run(const Step *step, int index)
@@ -107,8 +109,12 @@ static void check_run(const Step *step, int index)
         assert(rows[i].token < FAKE_VOCABULARY);
         assert(rows[i].token >= 0 || (i == 0 && rows[i].token == STEP_TOKEN_IN_SLOT));
     }
-    int last_page = rows[sequence->row_count - 1].position / PAGE_TOKENS;
-    assert(sequence->first_page + last_page < step->counts.pages);
+    assert(sequence->drafts == 0 || sequence->first_row < step->counts.generated_rows);
+    assert(sequence->next_token >= 0 && sequence->next_token < FAKE_VOCABULARY);
+    int last = rows[sequence->row_count - 1].position + sequence->drafts + (sequence->drafts > 0);
+    bool is_last = index + 1 == step->counts.sequences;
+    int pages_end = is_last ? step->counts.pages : sequence[1].first_page;
+    assert(sequence->first_page + last / PAGE_TOKENS < pages_end);
 }
 
 static void check_step(const Step *step, const FakeOptions *options)
@@ -117,7 +123,9 @@ static void check_step(const Step *step, const FakeOptions *options)
     assert(step->bytes == step_layout(step->counts).bytes);
     const StepSequence *sequences = step_sequences(step);
     int row_count = 0;
+    int drafter_rows = 0;
     for (int i = 0; i < step->counts.sequences; i++) {
+        drafter_rows += sequences[i].drafts + (sequences[i].drafts > 0);
         assert(sequences[i].first_row == row_count);
         assert(sequences[i].slot >= 0 && sequences[i].slot < options->limits.sequences);
         for (int j = 0; j < i; j++) {
@@ -126,7 +134,7 @@ static void check_step(const Step *step, const FakeOptions *options)
         check_run(step, i);
         row_count += sequences[i].row_count;
     }
-    assert(row_count == step->counts.rows);
+    assert(row_count == step->counts.rows && drafter_rows <= options->limits.generated_rows);
     for (int i = 0; i < step->counts.pages; i++) {
         assert(step_pages(step)[i] >= 0 && step_pages(step)[i] < options->cache.page_count);
     }
@@ -249,6 +257,39 @@ static void check_reads(const FakeDevice *fake, const Step *step, const StepSequ
     }
 }
 
+static void read_biases(const Step *step, const StepSample *sample, float *biases)
+{
+    assert(sample->first_bias + sample->bias_count <= step->counts.biases);
+    for (int i = 0; i < sample->bias_count; i++) {
+        StepBias bias = step_biases(step)[sample->first_bias + i];
+        assert(biases[bias.token] == 0.0F);
+        biases[bias.token] = bias.bias;
+    }
+}
+
+/* The drafter knows what comes, masks aside, and is wrong on purpose: seldom or often, by the seed.
+ * It leaves something in the pages that it may use. */
+static void make_drafts(FakeDevice *fake, const Step *step, const StepSample *sample, int32_t token)
+{
+    const StepRow *row = &step_rows(step)[sample->row];
+    const int32_t *pages = step_row_pages(step, sample->row);
+    uint64_t context = sum_rows(fake, pages, row->position + 1);
+    float biases[FAKE_VOCABULARY] = {0};
+    read_biases(step, sample, biases);
+    StepDrafts *drafts = &fake->drafts[row->sequence];
+    *drafts =
+        (StepDrafts){row->position + 2, .count = step_row_sequence(step, sample->row)->drafts};
+    for (int i = 0; i < drafts->count; i++) {
+        context += row_hash(token, row->position + 1 + i, true);
+        token = fake_outcome(context, sample, biases).chosen.token;
+        bool errs = random_mix(context) % (1 + sample->seed % 12) == 0;
+        drafts->tokens[i] = errs ? (token + 1) % FAKE_VOCABULARY : token;
+    }
+    for (int i = 1; i <= drafts->count + 1; i++) {
+        *pool_entry(fake, pages, row->position + i) = fake->waits;
+    }
+}
+
 static StepOutcome run_sample(FakeDevice *fake, const Step *step, const StepSample *sample)
 {
     assert(sample->row >= 0 && sample->row < step->counts.rows);
@@ -258,12 +299,7 @@ static StepOutcome run_sample(FakeDevice *fake, const Step *step, const StepSamp
         return fake_outcome(context, sample, NULL);
     }
     float biases[FAKE_VOCABULARY] = {0};
-    assert(sample->first_bias + sample->bias_count <= step->counts.biases);
-    for (int i = 0; i < sample->bias_count; i++) {
-        StepBias bias = step_biases(step)[sample->first_bias + i];
-        assert(biases[bias.token] == 0.0F);
-        biases[bias.token] = bias.bias;
-    }
+    read_biases(step, sample, biases);
     assert(sample->mask <= step->counts.masks);
     for (int token = 0; sample->mask > 0 && token < FAKE_VOCABULARY; token++) {
         assert(fake->masks_posted == fake->waits);
@@ -272,9 +308,14 @@ static StepOutcome run_sample(FakeDevice *fake, const Step *step, const StepSamp
         }
     }
     const StepSequence *sequence = &step_sequences(step)[row->sequence];
-    assert(sample->row == sequence->first_row + sequence->row_count - 1);
+    bool is_last = step_row_is_last(step, sample->row);
+    assert(is_last ||
+           (sample->row < step->counts.generated_rows && sample[1].row == sample->row + 1));
     StepOutcome outcome = fake_outcome(context, sample, biases);
-    fake->tokens[sequence->slot] = outcome.chosen.token;
+    bool speculates = sequence->drafts > 0 ||
+                      (sample > step_samples(step) && sample[-1].target == STEP_NO_TARGET &&
+                       sample[-1].row >= sequence->first_row);
+    fake->tokens[sequence->slot] = speculates ? -FAKE_VOCABULARY : outcome.chosen.token;
     return outcome;
 }
 
@@ -292,6 +333,17 @@ static void run_step(FakeDevice *fake, const Step *step)
     }
     for (int i = 0; i < step->counts.samples; i++) {
         fake->outcomes[i] = run_sample(fake, step, &step_samples(step)[i]);
+    }
+    int settled = -1; /* the last sequence whose right drafts have ended */
+    for (int i = 0; i < step->counts.samples; i++) {
+        const StepSample *sample = &step_samples(step)[i];
+        const StepRow *row = &step_rows(step)[sample->row];
+        int32_t token = fake->outcomes[i].chosen.token;
+        if (row->sequence != settled && step_row_sequence(step, sample->row)->drafts > 0 &&
+            (step_row_is_last(step, sample->row) || row[1].token != token)) {
+            make_drafts(fake, step, sample, token);
+            settled = row->sequence;
+        }
     }
 }
 
@@ -337,7 +389,8 @@ static bool fake_wait(Device *device, StepResult *result, Error *error)
     }
     const Step *step = fake->steps[fake->waits++ % COUNT_OF(fake->steps)];
     run_step(fake, step);
-    *result = (StepResult){fake->outcomes, .routed_experts = 2 * step->counts.generated_rows};
+    *result = (StepResult){fake->outcomes, fake->drafts,
+                           .routed_experts = 2 * step->counts.generated_rows};
     return true;
 }
 
@@ -349,6 +402,7 @@ static void fake_close(Device *device)
     }
     free(device->masks);
     free(fake->outcomes);
+    free(fake->drafts);
     free(fake->written_in);
     free(fake->tokens);
     free(fake->parts);
@@ -373,7 +427,9 @@ Device *fake_device_open(const FakeOptions *options)
     fake->options = *options;
     size_t slots = options->limits.sequences;
     fake->device.mask_words = DIVIDE_UP(FAKE_VOCABULARY, 32);
-    fake->device.masks = memory_new(slots * fake->device.mask_words, sizeof(uint32_t));
+    fake->device.masks =
+        memory_new((size_t)options->limits.masks * fake->device.mask_words, sizeof(uint32_t));
+    fake->drafts = memory_new(slots, sizeof *fake->drafts);
     fake->pool = memory_new(options->cache.page_count, sizeof *fake->pool);
     fake->parts = memory_new(slots * options->cache.snapshot_pages, sizeof *fake->parts);
     fake->tokens = memory_new(slots, sizeof *fake->tokens);

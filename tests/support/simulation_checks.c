@@ -127,7 +127,8 @@ static void check_preemption(Simulation *simulation, Client *client)
             restores && client->sequence->table.shared > 0);
     }
     if (is_running(before) && !is_running(client->sequence)) {
-        assert(simulation->step_count - client->admitted_at >= PAGE_TOKENS);
+        int steps = simulation->step_count - client->admitted_at;
+        assert(steps * (1 + simulation->options.speculation.most) >= PAGE_TOKENS);
         client->preempted = true;
         bool scoring = before->prompt_logprobs != STEP_NO_LOGPROBS && before->next_score > 0;
         see(simulation, SEEN_PREEMPTED_IN_PROMPT, is_in_prompt(before));
@@ -162,6 +163,12 @@ static void check_run(Simulation *simulation, const Client *client, const Step *
     assert(generated || end % PAGE_TOKENS == 0 || !is_at_prompt_row(sequence));
     assert(!generated || !simulation->holding);
     assert(first / PAGE_TOKENS >= client->before.table.shared);
+    bool has_drafts = end > sequence->planned;
+    see(simulation, SEEN_DRAFTS_AFTER_REPLAY, has_drafts && sequence->planned > first + 1);
+    see(simulation, SEEN_DRAFTS_ACROSS_PAGES,
+        has_drafts && first / PAGE_TOKENS < (end - 1) / PAGE_TOKENS);
+    see(simulation, SEEN_DRAFTS_BESIDE_PROMPT,
+        has_drafts && step->counts.rows > step->counts.generated_rows);
     see(simulation, SEEN_LONG_GENERATED_RUN, generated && run->row_count == STEP_MAX_GENERATED_RUN);
     see(simulation, SEEN_REPLAY_OF_EARLIER_RESPONSE, generated && first < sequence->prompt_length);
     see(simulation, SEEN_RESUMED_AFTER_PREEMPTION,

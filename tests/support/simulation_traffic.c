@@ -70,6 +70,25 @@ static void choose_weather(Simulation *simulation, FakeWeather *weather)
     weather->fail_in = one_in(simulation, 3) ? between(simulation, 1, 6) : 0;
 }
 
+/* By the seed itself and with no draw, so that a seed has the same traffic with drafts as without.
+ */
+static void choose_speculation(Simulation *simulation)
+{
+    uint64_t seed = simulation->random.seed;
+    if (seed % 4 != 3) {
+        return;
+    }
+    Random random = {.seed = ~seed};
+    SchedulerOptions *options = &simulation->options;
+    options->speculation = (Speculation){
+        .source = random_below(&random, 4) == 0 ? DRAFTS_FROM_REPEATS : DRAFTS_FROM_DEVICE,
+        .most = 1 + (int)random_below(&random, STEP_MAX_DRAFTS),
+        .is_pinned = random_below(&random, 2) == 0,
+        .gram = 1,
+    };
+    options->limits = scheduler_limits_with_drafts(options->limits, options->speculation.most);
+}
+
 void simulation_choose_settings(Simulation *simulation)
 {
     const Workload *workload = WORKLOADS;
@@ -89,6 +108,7 @@ void simulation_choose_settings(Simulation *simulation)
     cache->disabled = one_in(simulation, 10);
     simulation->options.limits = scheduler_limits(slots, batch, model_len, cache);
     simulation->options.steps_in_flight = between(simulation, 1, 2);
+    choose_speculation(simulation);
     choose_tiers(simulation, cache);
     choose_fairness(simulation, &simulation->options.fairness);
     int disk_pages = between(simulation, 1, 8 * cache->page_count);
@@ -114,6 +134,10 @@ static void on_event(void *context, const Event *event)
         client->ended_among = simulation->client_count;
         client->ran_on = sequence->steps_in_flight > 0;
         see(simulation, SEEN_STOPPED_WITH_ROW_IN_FLIGHT, sequence->steps_in_flight > 0);
+        const StepDrafts *drafts = &sequence->drafts.next;
+        int place = event->position - drafts->position;
+        see(simulation, SEEN_STOPPED_AMONG_DRAFTS,
+            event->finish == FINISH_STOP && place > 0 && place + 1 < drafts->count);
         see(simulation, SEEN_FINISHED_WHILE_PREEMPTED, sequence->slot == SEQUENCE_NO_SLOT);
     }
     if (event->kind == EVENT_END) {
@@ -253,6 +277,7 @@ void simulation_arrive(Simulation *simulation)
     if (!simulation->options.cache.disabled) {
         sequence_hash_prompt(client->sequence, (Digest){0}, request->cache_salt);
     }
+    sequence_prepare_drafts(client->sequence, &simulation->options.speculation);
     simulation->client_count++;
     simulation->live_count++;
     scheduler_add(simulation->engine.scheduler, client->sequence);

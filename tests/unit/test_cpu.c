@@ -50,7 +50,7 @@ static StepResult run_rows(Device *device, Program program, int rows, bool gener
     Step *step = memory_new(1, step_layout(counts).bytes);
     *step = step_layout(counts);
     for (int i = 0; i < counts.sequences; i++) {
-        step_sequences(step)[i] = (StepSequence){i, i * run, run, i * pages};
+        step_sequences(step)[i] = (StepSequence){i, i * run, run, .first_page = i * pages};
     }
     for (int row = 0; row < rows; row++) {
         step_rows(step)[row] = (StepRow){.position = row % run, .sequence = row / run};

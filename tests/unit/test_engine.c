@@ -488,7 +488,8 @@ static void guides_mask_every_token_through_preemption(void **state)
         start_calls(unguided, COUNT_OF(unguided), &rig, request);
         Chaser chasers[SLOTS];
         for (int i = 0; i < SLOTS; i++) {
-            chasers[i] = (Chaser){{chaser_write_mask, chaser_accept}, i, .patience = 150 + 10 * i};
+            chasers[i] =
+                (Chaser){{chaser_write_mask, .accept = chaser_accept}, i, .patience = 150 + 10 * i};
             sem_init(&chasers[i].ended, 0, 0);
             request.guide = &chasers[i].guide;
             Error error;
@@ -521,7 +522,7 @@ static void ram_is_not_pinned_while_a_step_lacks_its_masks(void **state)
     Rig rig;
     rig_open(&rig, (FakeOptions){.cache = {.page_count = ROOMY_POOL, .ram_pages = 20},
                                  .steps_in_flight = 2});
-    Chaser chaser = {{chaser_write_mask_slowly, chaser_accept}, .patience = MODEL_LEN};
+    Chaser chaser = {{chaser_write_mask_slowly, .accept = chaser_accept}, .patience = MODEL_LEN};
     sem_init(&chaser.ended, 0, 0);
     Request request = plain_request(&rig, 100, 150);
     request.guide = &chaser.guide;

@@ -277,7 +277,7 @@ static void test_a_long_string_ends_at_its_limit(void **state)
     grammar_free(grammar);
 }
 
-static void test_a_matcher_past_its_limits_allows_nothing(void **state)
+static Grammar *compile_ambiguous(void **state)
 {
     Buffer text = {0};
     buffer_append_text(&text, "root ::= \"a\"");
@@ -285,18 +285,42 @@ static void test_a_matcher_past_its_limits_allows_nothing(void **state)
         buffer_append_text(&text, " | root root");
     }
     Grammar *grammar = compile_ebnf(state, text.data);
-    Matcher *matcher = matcher_create(grammar);
+    buffer_free(&text);
+    return grammar;
+}
+
+static void exhaust(Matcher *matcher)
+{
     int taken = 0;
     while (taken < 1000 && matcher_accept(matcher, 'a')) {
         taken++;
     }
     assert_in_range(taken, 1, 999);
+}
+
+static void test_a_matcher_past_its_limits_allows_nothing(void **state)
+{
+    Grammar *grammar = compile_ambiguous(state);
+    Matcher *matcher = matcher_create(grammar);
+    exhaust(matcher);
     uint32_t mask[MASK_WORDS];
     assert_false(matcher_fill_mask(matcher, mask));
     assert_false(matcher_may_end(matcher));
     matcher_free(matcher);
     grammar_free(grammar);
-    buffer_free(&text);
+}
+
+static void test_rewinding_forgets_even_a_limit_that_was_passed(void **state)
+{
+    Grammar *grammar = compile_ambiguous(state);
+    Matcher *matcher = matcher_create(grammar);
+    matcher_mark(matcher);
+    exhaust(matcher);
+    matcher_rewind(matcher);
+    assert_false(matcher_may_end(matcher));
+    assert_true(allows(matcher, 'a') && feed(matcher, "aa") && matcher_may_end(matcher));
+    matcher_free(matcher);
+    grammar_free(grammar);
 }
 
 static void test_errors_say_what_is_wrong(void **state)
@@ -347,6 +371,7 @@ int main(void)
         cmocka_unit_test(test_right_recursion_runs_on),
         cmocka_unit_test(test_a_long_string_ends_at_its_limit),
         cmocka_unit_test(test_a_matcher_past_its_limits_allows_nothing),
+        cmocka_unit_test(test_rewinding_forgets_even_a_limit_that_was_passed),
         cmocka_unit_test(test_errors_say_what_is_wrong),
     };
     return cmocka_run_group_tests(tests, create_vocabulary, free_vocabulary);

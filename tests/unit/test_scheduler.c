@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/memory.h"
+#include "engine/scheduler_internal.h"
 #include "support/simulation.h"
 #include "support/testing.h"
 
@@ -69,7 +70,7 @@ static void take_turn(Simulation *simulation)
     /* Mostly as far ahead as it can go, like the engine. */
     bool starts = in_flight == 0 ||
                   (in_flight < simulation->options.steps_in_flight && !one_in(simulation, 8));
-    if (starts && start_step(simulation)) {
+    if (starts && !scheduler_awaits_drafts(engine->scheduler) && start_step(simulation)) {
         return;
     }
     if (in_flight == 0) {

@@ -90,10 +90,16 @@ static Extent all_rows(const Task *task)
     return (Extent){0, task->block.row_count};
 }
 
-/* How many positions a row of the block has, with its own. */
+static Extent reach_of(const Task *task, int row)
+{
+    const Attention *attention = task->attention;
+    return attention_reach(attention->op, attention->cpu->host.step, task->block.first_row + row);
+}
+
+/* How many positions a row of the block has, with its own and any later ones that it sees. */
 static int length_of(const Task *task, int row)
 {
-    return row_position(task->attention, task->block.first_row + row) + 1;
+    return extent_end(reach_of(task, row));
 }
 
 /* Of a page that starts with thing `first`: its share of those from `start` up to `end`. */
@@ -157,24 +163,25 @@ static void attend_chosen(const Task *task)
 static void attend_window(const Task *task)
 {
     const Attention *attention = task->attention;
-    int window = attention->op->window;
-    int own = length_of(task, 0) - 1;
-    int start = MAX(own + 1 - window, 0);
-    int end = own + task->block.row_count;
+    int run_row = step_row_sequence(attention->cpu->host.step, task->block.first_row)->first_row;
+    int run_position = row_position(attention, run_row);
+    int start = reach_of(task, 0).first;
+    int end = length_of(task, task->block.row_count - 1);
     size_t earlier_heads = task->cache.kv_head * head_row_bytes(&task->cache);
     for (int first = start - start % PAGE_TOKENS; first < end; first += PAGE_TOKENS) {
         const char *rows[PAGE_TOKENS];
         Extent tokens = within_page(first, start, end);
         for (int token = tokens.first; token < extent_end(tokens); token++) {
-            int ahead = first + token - own;
-            const float *stored = history_row(
-                &attention->window, task->block.first_row + MAX(ahead, 0), MAX(-ahead, 0));
+            int ahead = first + token - run_position;
+            const float *stored =
+                history_row(&attention->window, run_row + MAX(ahead, 0), MAX(-ahead, 0));
             rows[token] = (const char *)stored + earlier_heads;
         }
         HeadPage page = head_page_of_rows(&task->cache, rows, tokens, task->room);
         for (int row = 0; row < task->block.row_count; row++) {
-            int length = length_of(task, row);
-            attend_page(task, (Extent){row, 1}, page, within_page(first, length - window, length));
+            Extent reach = reach_of(task, row);
+            attend_page(task, (Extent){row, 1}, page,
+                        within_page(first, reach.first, extent_end(reach)));
         }
     }
 }

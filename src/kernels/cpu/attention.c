@@ -279,12 +279,12 @@ void cpu_attention(Device *device, const AttentionOp *op)
         thread_pool_run(cpu->pool, host->counts.rows, pool_row, &attention);
         pooling_save(&attention.pooling);
     }
-    thread_pool_run(cpu->pool, attention.block_count * op->shape.heads / attention.heads_per_task,
-                    attend_block, &attention);
+    int tasks = attention.block_count * op->shape.heads / attention.heads_per_task;
+    thread_pool_run(cpu->pool, op->stores_only ? 0 : tasks, attend_block, &attention);
     if (op->window > 0) {
         history_save(&attention.window);
     }
-    if (team) {
+    if (team && !op->stores_only) {
         teamwork_merge(team);
     }
 }

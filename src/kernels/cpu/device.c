@@ -105,6 +105,24 @@ static const DeviceMethods cpu_methods = {
     .measure_bandwidth = cpu_measure_bandwidth,
 };
 
+static void read_table_row(const Matrix *table, int row, float *values)
+{
+    cpu_matrix_read_row(cpu_matrix(table), row, values);
+}
+
+static void select_candidates(Device *device, const SelectOp *op)
+{
+    host_select(device, op, read_table_row);
+}
+
+static const DraftOps draft_ops = {
+    .pass = host_pass,
+    .place = host_place,
+    .mask = host_mask,
+    .convolve = host_convolve,
+    .select = select_candidates,
+};
+
 static const Ops cpu_ops = {
     .copy = cpu_copy,
     .embed = cpu_embed,
@@ -118,6 +136,7 @@ static const Ops cpu_ops = {
     .moe = cpu_moe,
     .sample = cpu_sample,
     .exchange = host_exchange,
+    .drafting = &draft_ops,
 };
 
 Device *cpu_open(const DeviceOptions *options, Error *error)

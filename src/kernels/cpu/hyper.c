@@ -115,7 +115,9 @@ static void read_row(void *context, int row, int thread)
     for (int i = 0; i < op->streams.count; i++) {
         add_scaled(output, row_at(op->streams.values, row) + i * width, width, shares[i]);
     }
-    hyper->routines->normalize(output, output, width, op->norm);
+    if (op->norm.weight) {
+        hyper->routines->normalize(output, output, width, op->norm);
+    }
 }
 
 void cpu_hyper(Device *device, const HyperOp *op)

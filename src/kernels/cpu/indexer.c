@@ -219,6 +219,9 @@ bool indexer_run(Indexing *indexing)
     const CpuDevice *cpu = indexing->cpu;
     thread_pool_run(cpu->pool, cpu->host.counts.rows, pool_finished_group, indexing);
     pooling_save(&indexing->pooling);
+    if (indexing->op->stores_only) {
+        return true;
+    }
     thread_pool_run(cpu->pool, cpu->host.counts.rows, choose_groups, indexing);
     if (!indexing->team) {
         return true;

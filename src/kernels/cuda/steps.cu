@@ -303,6 +303,7 @@ bool cuda_wait(Device *device, StepResult *result, Error *error)
     if (!cuda_ok(status, "running a step", error)) {
         return false;
     }
+    *result = {};
     result->outcomes = plan.published[index].outcomes;
     result->routed_experts = plan.published[index].routed_experts;
     return true;

@@ -153,7 +153,7 @@ static int list_groups(const Reading *reading, const AttentionOp *op, const Step
 
 static void list_paged(Reading *reading, const AttentionOp *op, const Step *step, int row)
 {
-    int length = step_rows(step)[row].position + 1;
+    int length = extent_end(attention_reach(op, step, row));
     int read_from = 0;
     if (op->indexer.heads > 0) {
         int32_t groups[INDEX_MAX_BUDGET] = {0};
@@ -174,9 +174,10 @@ static void list_paged(Reading *reading, const AttentionOp *op, const Step *step
 static void list_window_and_pooled(Reading *reading, const AttentionOp *op, const Step *step,
                                    int row)
 {
-    int length = step_rows(step)[row].position + 1;
-    for (int position = MAX(length - op->window, 0);
-         spread_holds_window(&op->spread) && position < length; position++) {
+    Extent reach = attention_reach(op, step, row);
+    int length = extent_end(reach);
+    for (int position = reach.first; spread_holds_window(&op->spread) && position < length;
+         position++) {
         reading->rows[reading->count++] = cached(op, step, row, position);
     }
     if (op->pooled.shape.ratio == 0) {
@@ -272,11 +273,19 @@ void reference_attention(Device *device, const AttentionOp *op)
             reference_pool_row(op, &op->pooled, op->cache_scales.key, step, row);
         }
     }
-    if (reading.team && op->indexer.heads > 0 && !elect_groups(&reading, op, step)) {
+    /* Otherwise a row is stored just before it reads, as a long run overwrites a window's ring. */
+    bool stores_first = op->stores_only || op->sees_whole_run;
+    for (int row = 0; stores_first && row < host->counts.rows; row++) {
+        append_row(op, step, row);
+    }
+    if (op->stores_only ||
+        (reading.team && op->indexer.heads > 0 && !elect_groups(&reading, op, step))) {
         return;
     }
     for (int row = 0; row < host->counts.rows; row++) {
-        append_row(op, step, row);
+        if (!stores_first) {
+            append_row(op, step, row);
+        }
         reading.count = 0;
         if (op->shape.heads > 0) {
             (op->window > 0 ? list_window_and_pooled : list_paged)(&reading, op, step, row);

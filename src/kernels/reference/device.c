@@ -120,6 +120,24 @@ static const DeviceMethods methods = {
     .measure_bandwidth = measure_bandwidth,
 };
 
+static void read_table_row(const Matrix *table, int row, float *values)
+{
+    memcpy(values, reference_weights(table, 0, row), table->shape.columns * sizeof *values);
+}
+
+static void select_candidates(Device *device, const SelectOp *op)
+{
+    host_select(device, op, read_table_row);
+}
+
+static const DraftOps draft_ops = {
+    .pass = host_pass,
+    .place = host_place,
+    .mask = host_mask,
+    .convolve = host_convolve,
+    .select = select_candidates,
+};
+
 static const Ops ops = {
     .copy = host_make_copies,
     .embed = reference_embed,
@@ -133,6 +151,7 @@ static const Ops ops = {
     .moe = reference_moe,
     .sample = reference_sample,
     .exchange = host_exchange,
+    .drafting = &draft_ops,
 };
 
 Device *reference_open(Error *error)

@@ -49,6 +49,8 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
         .cache_scales = attention->cache->scales,
         .output = mixed,
         .spread = attention->spread,
+        .stores_only = branch.is_context,
+        .sees_whole_run = settings->sees_whole_run,
     };
     if (settings->window > 0) {
         attend.window_ring = pass_slot(pass, attention->cache_offset);
@@ -62,7 +64,7 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
         attend.indexer = indexer_describe(&attention->indexer, pass, &inputs);
     }
     device->ops->attention(device, &attend);
-    if (mixer->has_no_output) {
+    if (mixer->has_no_output || branch.is_context) {
         return;
     }
 

@@ -21,6 +21,10 @@ enum {
 Vector *norm_declare(Blueprint *blueprint, VectorRole role, const char *scope, const char *name,
                      int count);
 
+/* The small matrix SCOPE.NAME, which every rank has whole. */
+Weight *inner_declare(Blueprint *blueprint, const char *scope, const char *name, int rows,
+                      int columns);
+
 typedef struct {
     Rows first; /* the first matrix's output, which begins with all parts that are not separable */
     Columns parts[MATRIX_MAX_PARTS];
@@ -50,6 +54,11 @@ void trunk_declare(const Config *config, const TrunkDefaults *defaults, Blueprin
 /* Likewise, but leaves the residuals out too. */
 void trunk_declare_bare(const Config *config, const TrunkDefaults *defaults, Blueprint *blueprint);
 
+/* Pieces of those, for drafters. The layers are SCOPE.FIRST and so on. */
+void trunk_read_positions(const Config *config, int fallback, Blueprint *blueprint);
+void trunk_name_layers(Blueprint *blueprint, const char *scope, Extent numbers);
+void trunk_declare_norms(Blueprint *blueprint, const char *last_scope, const char *last_name);
+
 /* The RMSNorm SCOPE.NAME on the way in, and an add on the way out. */
 Residual *plain_residual_declare(Blueprint *blueprint, VectorRole role, const char *scope,
                                  const char *name);
@@ -61,8 +70,8 @@ int streams_read_count(const Config *config);
 /* Gives the layers that the config lists their injectors. The blueprint has its `streams`. */
 void ngram_declare_layers(const Config *config, Blueprint *blueprint);
 
-/* All the residuals of a bare trunk, once it has its injectors. */
-void streams_declare(const Config *config, Blueprint *blueprint);
+/* All the residuals of a bare trunk, once it has its injectors. The last is under `scope`. */
+void streams_declare(const Config *config, const char *scope, Blueprint *blueprint);
 
 /* What a layer's first op on the streams must fold in. */
 Fold streams_first_fold(const Blueprint *blueprint, const Layer *layer);
@@ -74,8 +83,11 @@ typedef enum {
     HYPER_EXIT_LEARNED,
 } HyperExit;
 
-/* All the residuals of a bare trunk, as hyper-connections. */
-void hyper_declare(const Config *config, HyperExit exit, Blueprint *blueprint);
+/* All the residuals of a bare trunk, as hyper-connections. The last is under `scope`. */
+void hyper_declare(const Config *config, HyperExit exit, const char *scope, Blueprint *blueprint);
+
+/* For after that last one: it gives the same again, without the norm. */
+const Residual *hyper_declare_unnormed_exit(Blueprint *blueprint);
 
 /* ---- Pieces of attention ---- */
 
@@ -206,6 +218,7 @@ typedef struct {
     float value_scale; /* 0 for none */
     int fused_chunks;  /* not 0 if a checkpoint may have one qkv_proj: see WeightSpec */
     IndexerSettings indexer;
+    bool sees_whole_run; /* as in AttentionOp */
 } AttentionSettings;
 
 /* From num_attention_heads and so on, each after the prefix. The defaults are as below; v_head_dim
@@ -260,6 +273,7 @@ typedef struct {
     RopeSettings pooled_rope;
     IndexerSettings indexer;
     const Vector *query_norm;
+    bool is_for_blocks; /* of drafts: their rows all see one another, and the window before them */
 } CompressedSettings;
 
 CompressedSettings compressed_read(const Config *config, Blueprint *blueprint);
@@ -287,6 +301,9 @@ Mixer *delta_declare(Blueprint *blueprint, const Layer *layer, const DeltaSettin
 /* Gives each layer the delta rule or this attention, as the config says. */
 void hybrid_declare_mixers(const Config *config, const AttentionSettings *attention,
                            Blueprint *blueprint);
+
+/* The drafter of those hybrids, on a plain residual. The family gives its layer the blocks. */
+Drafter *hybrid_new_drafter(const Blueprint *model);
 
 /* ---- Feed-forwards: down(silu(gate(x)) * up(x)), as one MLP or as routed experts ---- */
 

@@ -23,6 +23,7 @@ typedef struct {
     int own_heads;
     int own_groups;
     int window;
+    bool is_for_blocks;
     RopeSettings rope;
     Spread spread;
     LowRank queries;
@@ -69,6 +70,9 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
         .cache_scales = block->cache->scales,
         .output = mixed,
         .spread = block->spread,
+        .stores_only = branch.is_context,
+        .sees_whole_run = block->is_for_blocks,
+        .shares_window = block->is_for_blocks,
     };
     if (block->index_in) {
         Projected index = projection_run(block->index_in, pass, branch.input, taken);
@@ -81,7 +85,7 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
         attend.indexer = indexer_describe(&block->indexer, pass, &inputs);
     }
     device->ops->attention(device, &attend);
-    if (mixer->has_no_output) {
+    if (mixer->has_no_output || branch.is_context) {
         return;
     }
 
@@ -227,7 +231,8 @@ Mixer *compressed_declare(Blueprint *blueprint, const Layer *layer,
         (AttentionShape){groups.of_team.heads.count * group, 1, .head_width = settings->head_width};
     block->own_groups = groups.own_heads.count;
     block->own_heads = block->own_groups * group;
-    block->window = settings->window;
+    block->window = settings->window + settings->is_for_blocks;
+    block->is_for_blocks = settings->is_for_blocks;
     block->rope = ratio > 0 ? settings->pooled_rope : settings->window_rope;
     block->spread = groups.spread;
     for (int member = 0; member < groups.spread.team.count; member++) {

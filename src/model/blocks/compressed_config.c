@@ -77,7 +77,7 @@ static void read_ropes(const Config *config, CompressedSettings *settings, Bluep
 
 CompressedSettings compressed_read(const Config *config, Blueprint *blueprint)
 {
-    CompressedSettings settings;
+    CompressedSettings settings = {0};
     settings.heads = config_int(config, "num_attention_heads", 64, 1, MAX_HEADS);
     settings.head_width =
         config_multiple(config, "head_dim", 512, MATRIX_COLUMN_UNIT, MAX_HEAD_WIDTH);

@@ -2,6 +2,7 @@
 #include <limits.h>
 
 #include "model/blocks/blocks.h"
+#include "model/drafters/drafter.h"
 
 static const struct {
     const char *name;
@@ -48,4 +49,12 @@ void hybrid_declare_mixers(const Config *config, const AttentionSettings *attent
         layer->mixer = attends(config, index) ? attention_declare(blueprint, layer, attention)
                                               : delta_declare(blueprint, layer, &delta);
     }
+}
+
+Drafter *hybrid_new_drafter(const Blueprint *model)
+{
+    MtpNames names = {"mtp", "pre_fc_norm_embedding", "pre_fc_norm_hidden", .projection = "fc"};
+    Drafter *drafter = mtp_new(model, "mtp.layers", 0, &names);
+    trunk_declare_norms(&drafter->blueprint, "mtp", "norm");
+    return drafter;
 }

@@ -15,6 +15,7 @@ typedef struct {
     const Vector *bias;
     const Vector *scales;
     const Vector *norm;
+    bool skips_norm;
 } Hyper;
 
 static Branch open_hyper(const Residual *residual, const Pass *pass)
@@ -28,7 +29,7 @@ static Branch open_hyper(const Residual *residual, const Pass *pass)
         .scales = vector_values(hyper->scales),
         .epsilon = hyper->epsilon,
         .rounds = hyper->rounds,
-        .norm = vector_norm(hyper->norm),
+        .norm = {hyper->skips_norm ? NULL : hyper->norm->values, hyper->norm->epsilon},
         .output = pass->stream_mix,
     };
     pass->device->ops->hyper(pass->device, &read);
@@ -54,13 +55,8 @@ static void declare_projection(Hyper *hyper, Blueprint *blueprint, const char *s
     Parameters *parameters = &blueprint->parameters;
     int count = blueprint->streams;
     int rows = kind.writes ? (2 + count) * count : count;
-    WeightSpec spec = {
-        .role = WEIGHT_INNER,
-        .scope = scope,
-        .parts = {{.name = kind.matrix, .rows = rows}},
-        .columns = count * blueprint->hidden,
-    };
-    hyper->projection = parameters_add_weight(parameters, &spec);
+    hyper->projection =
+        inner_declare(blueprint, scope, kind.matrix, rows, count * blueprint->hidden);
     hyper->bias = parameters_add_vector(parameters, VECTOR_BIAS, scope, kind.bias, rows);
     hyper->scales =
         parameters_add_vector(parameters, VECTOR_SCALE, scope, kind.scales, kind.writes ? 3 : 1);
@@ -82,7 +78,7 @@ static Residual *declare_branch(Blueprint *blueprint, Hyper hyper, const Layer *
     return keep(blueprint, &hyper);
 }
 
-void hyper_declare(const Config *config, HyperExit exit, Blueprint *blueprint)
+void hyper_declare(const Config *config, HyperExit exit, const char *scope, Blueprint *blueprint)
 {
     blueprint->streams = config_int(config, "hc_mult", 4, 2, STREAMS_MAX_COUNT);
     blueprint->mixes_streams = true;
@@ -100,8 +96,17 @@ void hyper_declare(const Config *config, HyperExit exit, Blueprint *blueprint)
             declare_branch(blueprint, hyper, layer, "ffn_hc", "post_attention_layernorm");
     }
     if (exit == HYPER_EXIT_LEARNED) {
-        declare_projection(&hyper, blueprint, "model.hc_head", OF_HEAD);
+        declare_projection(&hyper, blueprint,
+                           parameters_name(&blueprint->parameters, scope, "hc_head"), OF_HEAD);
     }
-    hyper.norm = norm_declare(blueprint, VECTOR_FINAL_NORM, "model", "norm", blueprint->hidden);
+    hyper.norm = norm_declare(blueprint, VECTOR_FINAL_NORM, scope, "norm", blueprint->hidden);
     blueprint->before_head = keep(blueprint, &hyper);
+}
+
+const Residual *hyper_declare_unnormed_exit(Blueprint *blueprint)
+{
+    Hyper again = *(const Hyper *)blueprint->before_head;
+    again.fold = FOLD_NOTHING;
+    again.skips_norm = true;
+    return keep(blueprint, &again);
 }

@@ -66,9 +66,10 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
         .cache_scales = latent->cache->scales,
         .output = mixed,
         .spread = latent->spread,
+        .stores_only = branch.is_context,
     };
     device->ops->attention(device, &attend);
-    if (mixer->has_no_output) {
+    if (mixer->has_no_output || branch.is_context) {
         return;
     }
 

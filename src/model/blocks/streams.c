@@ -77,7 +77,8 @@ static Residual *declare_reader(Blueprint *blueprint, Reader reader)
 
 Fold streams_first_fold(const Blueprint *blueprint, const Layer *layer)
 {
-    return layer == blueprint->layers ? FOLD_START : FOLD_UPDATE;
+    Fold start = blueprint->starts_with_streams ? FOLD_NOTHING : FOLD_START;
+    return layer == blueprint->layers ? start : FOLD_UPDATE;
 }
 
 int streams_read_count(const Config *config)
@@ -85,7 +86,7 @@ int streams_read_count(const Config *config)
     return config_int(config, "hc_count", 4, 2, STREAMS_MAX_COUNT);
 }
 
-void streams_declare(const Config *config, Blueprint *blueprint)
+void streams_declare(const Config *config, const char *scope, Blueprint *blueprint)
 {
     Parameters *parameters = &blueprint->parameters;
     int rank = config_width(config, "hc_lowrank", 320);
@@ -105,7 +106,7 @@ void streams_declare(const Config *config, Blueprint *blueprint)
         layer->before_ffn = declare_reader(blueprint, before_ffn);
     }
     Reader before_head = {
-        .scope = "model.hyper_connection_mixer",
+        .scope = parameters_name(parameters, scope, "hyper_connection_mixer"),
         .rank = rank,
         .fold = FOLD_UPDATE,
         .is_last = true,

@@ -1,6 +1,7 @@
 /* GLM-5.3-Flash: the delta rule with a decay for each channel, every few layers sparse attention
  * over a latent, and hyper-connections. */
 #include "model/blocks/blocks.h"
+#include "model/drafters/drafter.h"
 
 static const TrunkDefaults TRUNK = {
     .vocabulary = 154880,
@@ -55,19 +56,43 @@ static void require_own_indexer(const Config *config, int layer)
     }
 }
 
+static MoeSettings read_experts(const Config *config)
+{
+    MoeSettings moe = scored_moe_read(config, &EXPERTS);
+    moe.activation.limit = mlp_read_limit(config, 10);
+    return moe;
+}
+
+/* It is numbered after the model's layers, and has a plain residual. */
+static Drafter *describe_mtp(const Config *config, const Blueprint *model)
+{
+    MtpNames names = {.embedding_norm = "enorm", .state_norm = "hnorm", .projection = "eh_proj"};
+    Drafter *drafter = mtp_new(model, "model.layers", model->layer_count, &names);
+    Blueprint *blueprint = &drafter->blueprint;
+    Layer *layer = blueprint->layers;
+    trunk_declare_norms(blueprint, layer->scope, "shared_head.norm");
+    LatentSettings latent = latent_read(config);
+    MoeSettings moe = read_experts(config);
+    layer->mixer = latent_declare(blueprint, layer, &latent);
+    layer->ffn = moe_declare(blueprint, layer, &moe);
+    return drafter;
+}
+
+static const ShippedDrafter DRAFTERS[] = {{DRAFTER_MTP, .describe = describe_mtp}, {0}};
+
 static void describe(const Config *config, Blueprint *blueprint)
 {
     trunk_declare_bare(config, &TRUNK, blueprint);
-    hyper_declare(config, HYPER_EXIT_MEAN, blueprint);
+    hyper_declare(config, HYPER_EXIT_MEAN, "model", blueprint);
     blueprint->spellings = SPELLINGS;
+    blueprint->drafters = DRAFTERS;
     blueprint->drafter_layers = config_int(config, "num_nextn_predict_layers", 1, 0, 8);
 
     LatentSettings latent = latent_read(config);
     DeltaSettings delta = channel_delta_read(config);
-    MoeSettings moe = scored_moe_read(config, &EXPERTS);
+    MoeSettings moe = read_experts(config);
     MlpSettings mlp = mlp_read(config, MLP_WIDTH);
-    mlp.activation.limit = mlp_read_limit(config, 10);
-    moe.activation = mlp.activation;
+    mlp.activation = moe.activation;
     int dense = config_int(config, "first_k_dense_replace", DENSE_LAYERS, 0, MODEL_MAX_LAYERS);
 
     for (int index = 0; index < blueprint->layer_count; index++) {

@@ -2,6 +2,7 @@
  * are wider than values. Xiaomi's configs and those that transformers saves differ in their keys.
  */
 #include "model/blocks/blocks.h"
+#include "model/drafters/drafter.h"
 
 #define ROTARY_SHARE 0.334F
 
@@ -28,7 +29,11 @@ enum {
     FULL_EVERY = 6,
 };
 
-static const Spelling SPELLINGS[] = {{".sinks.", ".attention_sink_bias."}, {0}};
+static const Spelling SPELLINGS[] = {
+    {".sinks.", ".attention_sink_bias."},
+    {".post_attention_layernorm.", ".pre_mlp_layernorm."}, /* in the drafter */
+    {0},
+};
 
 static AttentionSettings read_full(const Config *config, Blueprint *blueprint)
 {
@@ -81,12 +86,31 @@ static bool has_experts(const Config *config, int layer)
     return moe_is_in_layer(config, layer, usually);
 }
 
+/* Of the three layers that a checkpoint has for this, the first makes every draft. */
+static Drafter *describe_mtp(const Config *config, const Blueprint *model)
+{
+    MtpNames names = {.embedding_norm = "enorm", .state_norm = "hnorm", .projection = "eh_proj"};
+    Drafter *drafter = mtp_new(model, "model.mtp.layers", 0, &names);
+    Blueprint *blueprint = &drafter->blueprint;
+    Layer *layer = blueprint->layers;
+    trunk_declare_norms(blueprint, layer->scope, "final_layernorm");
+    AttentionSettings full = read_full(config, blueprint);
+    AttentionSettings sliding = read_sliding(config, &full, blueprint);
+    MlpSettings mlp = mlp_read(config, MLP_WIDTH);
+    layer->mixer = attention_declare(blueprint, layer, &sliding);
+    layer->ffn = mlp_declare(blueprint, layer, &mlp);
+    return drafter;
+}
+
+static const ShippedDrafter DRAFTERS[] = {{DRAFTER_MTP, .describe = describe_mtp}, {0}};
+
 static void describe(const Config *config, Blueprint *blueprint)
 {
     TrunkDefaults trunk = TRUNK;
     trunk.norm_epsilon = config_float(config, "layernorm_epsilon", 1e-5F, 1e-30, 1);
     trunk_declare(config, &trunk, blueprint);
     blueprint->spellings = SPELLINGS;
+    blueprint->drafters = DRAFTERS;
     AttentionSettings full = read_full(config, blueprint);
     AttentionSettings sliding = read_sliding(config, &full, blueprint);
     MoeSettings moe = scored_moe_read(config, &EXPERTS);

@@ -1,5 +1,6 @@
 /* Dense Qwen3.5 and later: the delta rule, gated attention every few layers, and an MLP. */
 #include "model/blocks/blocks.h"
+#include "model/drafters/drafter.h"
 
 #define ROTARY_SHARE 0.25F
 
@@ -17,9 +18,24 @@ enum {
     MLP_WIDTH = 12288,
 };
 
+static Drafter *describe_mtp(const Config *config, const Blueprint *model)
+{
+    Drafter *drafter = hybrid_new_drafter(model);
+    Blueprint *blueprint = &drafter->blueprint;
+    Layer *layer = blueprint->layers;
+    AttentionSettings attention = gated_attention_read(config, HEADS, ROTARY_SHARE, blueprint);
+    MlpSettings mlp = mlp_read(config, MLP_WIDTH);
+    layer->mixer = attention_declare(blueprint, layer, &attention);
+    layer->ffn = mlp_declare(blueprint, layer, &mlp);
+    return drafter;
+}
+
+static const ShippedDrafter DRAFTERS[] = {{DRAFTER_MTP, .describe = describe_mtp}, {0}};
+
 static void describe(const Config *config, Blueprint *blueprint)
 {
     trunk_declare(config, &TRUNK, blueprint);
+    blueprint->drafters = DRAFTERS;
     AttentionSettings attention = gated_attention_read(config, HEADS, ROTARY_SHARE, blueprint);
     hybrid_declare_mixers(config, &attention, blueprint);
 

@@ -1,6 +1,7 @@
 /* Qwen3.8-Flash-Next: the layers of Qwen3.5's MoE, but with sparse attention, a residual of several
  * streams, and an n-gram table before one of the layers. */
 #include "model/blocks/blocks.h"
+#include "model/drafters/drafter.h"
 
 #define ROTARY_SHARE 1.0F
 
@@ -22,15 +23,46 @@ static const MoeSettings EXPERTS = {
     .renormalize = true,
 };
 
+static const MtpNames MTP = {
+    .scope = "mtp",
+    .embedding_norm = "pre_fc_norm_embedding",
+    .state_norm = "pre_fc_norm_hidden",
+    .projection = "fc_hidden",
+    .embedding_projection = "fc_embedding",
+    .norms_streams_as_one = true,
+};
+
+static AttentionSettings read_attention(const Config *config, Blueprint *blueprint)
+{
+    AttentionSettings attention = gated_attention_read(config, HEADS, ROTARY_SHARE, blueprint);
+    attention.indexer = indexer_read(config, &attention.rope);
+    return attention;
+}
+
+static Drafter *describe_mtp(const Config *config, const Blueprint *model)
+{
+    Drafter *drafter = mtp_new(model, "mtp.layers", 0, &MTP);
+    Blueprint *blueprint = &drafter->blueprint;
+    Layer *layer = blueprint->layers;
+    streams_declare(config, MTP.scope, blueprint);
+    AttentionSettings attention = read_attention(config, blueprint);
+    MoeSettings moe = moe_read(config, &EXPERTS);
+    layer->mixer = attention_declare(blueprint, layer, &attention);
+    layer->ffn = moe_declare(blueprint, layer, &moe);
+    return drafter;
+}
+
+static const ShippedDrafter DRAFTERS[] = {{DRAFTER_MTP, .describe = describe_mtp}, {0}};
+
 static void describe(const Config *config, Blueprint *blueprint)
 {
     trunk_declare_bare(config, &TRUNK, blueprint);
+    blueprint->drafters = DRAFTERS;
     blueprint->streams = streams_read_count(config);
     ngram_declare_layers(config, blueprint);
-    streams_declare(config, blueprint);
+    streams_declare(config, "model", blueprint);
 
-    AttentionSettings attention = gated_attention_read(config, HEADS, ROTARY_SHARE, blueprint);
-    attention.indexer = indexer_read(config, &attention.rope);
+    AttentionSettings attention = read_attention(config, blueprint);
     hybrid_declare_mixers(config, &attention, blueprint);
 
     MoeSettings moe = moe_read(config, &EXPERTS);

@@ -326,14 +326,10 @@ static void collect_contexts(Earley *parser)
     free(moved);
 }
 
-bool earley_begin(Earley *parser, StateId *state)
+void earley_recover(Earley *parser, StateId *state)
 {
     parser->steps = 0;
-    size_t threshold =
-        parser->kept_bytes + MAX(parser->kept_bytes / 4, (size_t)COLLECT_AFTER_BYTES);
-    if (parser->exhausted || earley_bytes(parser) < threshold) {
-        return false;
-    }
+    parser->exhausted = false;
     load_items(parser, *state);
     collect_contexts(parser);
     interner_clear(&parser->states);
@@ -344,6 +340,17 @@ bool earley_begin(Earley *parser, StateId *state)
     parser->leaves.count = 0;
     *state = add_state(parser);
     parser->kept_bytes = earley_bytes(parser);
+}
+
+bool earley_begin(Earley *parser, StateId *state)
+{
+    parser->steps = 0;
+    size_t threshold =
+        parser->kept_bytes + MAX(parser->kept_bytes / 4, (size_t)COLLECT_AFTER_BYTES);
+    if (parser->exhausted || earley_bytes(parser) < threshold) {
+        return false;
+    }
+    earley_recover(parser, state);
     return true;
 }
 

@@ -83,6 +83,9 @@ void earley_free(Earley *parser);
  * changes every id, and returns true. */
 bool earley_begin(Earley *parser, StateId *state);
 
+/* Forgets so now, and also that a limit was passed after `*state` was reached. */
+void earley_recover(Earley *parser, StateId *state);
+
 /* Valid until the next call that takes a mutable Earley. */
 const Prediction *earley_predict(Earley *parser, StateId state);
 const Item *earley_items(const Earley *parser, StateId state, size_t *count);

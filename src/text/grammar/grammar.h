@@ -122,5 +122,10 @@ bool matcher_accept(Matcher *matcher, int32_t token);
 /* The same for bytes that are no token of their own. */
 bool matcher_accept_text(Matcher *matcher, const char *text, size_t size);
 
+/* The tokens that are accepted between these two calls are forgotten again, even if they took the
+ * matcher past a limit. */
+void matcher_mark(Matcher *matcher);
+void matcher_rewind(Matcher *matcher);
+
 /* Whether the tokens accepted so far are a whole text of the grammar. */
 bool matcher_may_end(const Matcher *matcher);

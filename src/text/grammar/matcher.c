@@ -18,6 +18,8 @@ struct Matcher {
     const GrammarVocabulary *vocabulary;
     Earley parser;
     StateId state;
+    StateId mark;       /* STATE_DEAD if there is none */
+    bool was_exhausted; /* at the mark */
     bool may_end;
     SavedMask saved[SAVED_MASKS];
     size_t saves;
@@ -40,6 +42,7 @@ Matcher *matcher_create(const Grammar *grammar)
 {
     Matcher *matcher = memory_new(1, sizeof *matcher);
     matcher->vocabulary = grammar->vocabulary;
+    matcher->mark = STATE_DEAD;
     forget_masks(matcher);
     move_to(matcher, earley_start(&matcher->parser, grammar));
     return matcher;
@@ -60,7 +63,9 @@ void matcher_free(Matcher *matcher)
 /* Returns whether the matcher is still within its limits. */
 static bool begin(Matcher *matcher)
 {
-    if (earley_begin(&matcher->parser, &matcher->state)) {
+    if (matcher->mark != STATE_DEAD) {
+        matcher->parser.steps = 0; /* a collection would lose the mark */
+    } else if (earley_begin(&matcher->parser, &matcher->state)) {
         forget_masks(matcher);
     }
     return !matcher->parser.exhausted;
@@ -226,6 +231,23 @@ bool matcher_accept(Matcher *matcher, int32_t token)
 bool matcher_accept_text(Matcher *matcher, const char *text, size_t size)
 {
     return begin(matcher) && move_if_alive(matcher, step_over(matcher, text, size));
+}
+
+void matcher_mark(Matcher *matcher)
+{
+    matcher->mark = matcher->state;
+    matcher->was_exhausted = matcher->parser.exhausted;
+}
+
+void matcher_rewind(Matcher *matcher)
+{
+    StateId state = matcher->mark;
+    matcher->mark = STATE_DEAD;
+    if (matcher->parser.exhausted && !matcher->was_exhausted) {
+        earley_recover(&matcher->parser, &state);
+        forget_masks(matcher);
+    }
+    move_to(matcher, state);
 }
 
 bool matcher_may_end(const Matcher *matcher)

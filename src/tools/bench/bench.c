@@ -32,6 +32,7 @@ static bool run_repeats(Target *target, Batch batch, int repeats, BenchCase *res
             return false;
         }
         double tokens = decodes ? (double)batch.streams * batch.timed_steps : run->prompt_tokens;
+        tokens += (double)run->accepted_drafts;
         log_line(target->log, LOG_INFO, "%s %d, run %d of %d: %.1f tok/s",
                  decodes ? "decode at concurrency" : "prefill of", result->size, i + 1, repeats,
                  tokens / run->seconds);

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     Batch batch;
     int answered; /* streams that have their first token, or never will */
+    int ended;
     BatchPart parts[ENGINE_MAX_REPLICAS];
     BenchRun run; /* it takes as long as its slowest part */
 } Watch;
@@ -33,6 +34,18 @@ typedef struct {
 
 /* ---- On the engine's thread ---- */
 
+static bool all_timed(void *context)
+{
+    const Watch *watch = context;
+    for (int i = 0; i < ENGINE_MAX_REPLICAS; i++) {
+        const BatchPart *part = &watch->parts[i];
+        if (part->streams > 0 && part->full_steps < UNTIMED_STEPS + watch->batch.timed_steps) {
+            return watch->ended == watch->batch.streams;
+        }
+    }
+    return true;
+}
+
 static void on_step(void *context, const StepReport *step)
 {
     Local *local = context;
@@ -40,7 +53,8 @@ static void on_step(void *context, const StepReport *step)
     pthread_mutex_lock(&local->target.lock);
     Watch *watch = &local->watch;
     BatchPart *part = &watch->parts[step->replica];
-    if (part->streams > 0 && step->generated_rows == part->streams && step->prompt_rows == 0) {
+    int streams = step->generated_rows - step->drafts;
+    if (part->streams > 0 && streams == part->streams && step->prompt_rows == 0) {
         part->full_steps++;
         if (part->full_steps <= UNTIMED_STEPS) {
             part->started_at = now;
@@ -48,6 +62,11 @@ static void on_step(void *context, const StepReport *step)
             watch->run.seconds = MAX(watch->run.seconds, now - part->started_at);
             watch->run.context_tokens += step->context_tokens;
             watch->run.routed_experts += step->routed_experts;
+            watch->run.drafts += step->drafts;
+            watch->run.accepted_drafts += step->accepted_drafts;
+        }
+        if (part->full_steps == UNTIMED_STEPS + watch->batch.timed_steps) {
+            pthread_cond_signal(&local->changed);
         }
     }
     pthread_mutex_unlock(&local->target.lock);
@@ -146,9 +165,16 @@ static bool await(Target *target, Condition *holds, void *context, Error *error)
 
 /* ---- Batches ---- */
 
+/* With drafts, enough that no stream ends in a timed step, nor lacks room for them. */
+static int answer_tokens(const Runtime *runtime, Batch batch)
+{
+    int most = batch.timed_steps > 0 ? runtime->speculation.most : 0;
+    return batch_answer_tokens(batch) * (1 + most) + 2 * most;
+}
+
 static bool check_part(const Target *target, const Runtime *runtime, Batch batch, Error *error)
 {
-    int64_t length = (int64_t)batch.prompt_tokens + batch_answer_tokens(batch);
+    int64_t length = (int64_t)batch.prompt_tokens + answer_tokens(runtime, batch);
     int64_t cached = batch.streams * ROUND_UP(length, PAGE_TOKENS);
     int64_t pool = (int64_t)runtime->page_count * PAGE_TOKENS;
     int positions = MIN(model_info(runtime->model)->max_positions, RUNTIME_MAX_MODEL_LEN);
@@ -190,6 +216,7 @@ static bool count_answer(Stream *stream, const Progress *before)
 {
     Watch *watch = stream->context;
     watch->answered += before->generated == 0;
+    watch->ended += !stream->progress.is_open;
     return before->generated == 0;
 }
 
@@ -210,7 +237,7 @@ static bool run_streams(Local *local, Stream *streams, Error *error)
     for (int i = 0; ok && i < batch.streams; i++) {
         streams[i] = (Stream){.changed = count_answer, .context = &local->watch};
         extend(target, &streams[i], batch.prompt_tokens);
-        ok = submit(target, &streams[i], batch_answer_tokens(batch), error);
+        ok = submit(target, &streams[i], answer_tokens(target->runtime, batch), error);
         local->batch_streams++;
         pthread_mutex_lock(&target->lock);
         local->watch.parts[engine_replica_of(engine, streams[i].request)].streams++;
@@ -218,6 +245,12 @@ static bool run_streams(Local *local, Stream *streams, Error *error)
     }
     ok = ok && await(target, all_answered, &local->watch, error);
     engine_hold_decoding(engine, false);
+    if (ok && target->runtime->speculation.most > 0) {
+        ok = await(target, all_timed, &local->watch, error);
+        for (int i = 0; i < batch.streams; i++) {
+            cancel(target, &streams[i]);
+        }
+    }
     engine_wait_idle(engine);
     return ok && engine_healthy(engine, error);
 }

@@ -31,6 +31,8 @@ static BenchRun median_run(const BenchReport *report, const BenchCase *result)
 typedef struct {
     double seconds;
     double tokens_per_second; /* of all streams together */
+    double drafts;            /* these two are of one stream */
+    double accepted_drafts;
 
     /* Of an engine alone: the average of its replicas that have streams. */
     double weight_bytes;
@@ -47,7 +49,9 @@ static DecodeFigures decode_figures(const BenchReport *report, const BenchCase *
     double context = (double)run.context_tokens / steps / result->size;
     DecodeFigures figures = {
         .seconds = run.seconds / steps,
-        .tokens_per_second = result->size * steps / run.seconds,
+        .tokens_per_second = (result->size * steps + (double)run.accepted_drafts) / run.seconds,
+        .drafts = (double)run.drafts / steps / result->size,
+        .accepted_drafts = (double)run.accepted_drafts / steps / result->size,
     };
     if (!report->target->runtime) {
         return figures;
@@ -63,9 +67,15 @@ static DecodeFigures decode_figures(const BenchReport *report, const BenchCase *
     if (report->routed_layers > 0) {
         double unchosen = 1.0 - (double)report->top_k / report->experts;
         figures.experts = routed / report->routed_layers;
-        figures.uniform_experts = report->experts * (1.0 - pow(unchosen, streams));
+        figures.uniform_experts =
+            report->experts * (1.0 - pow(unchosen, streams * (1 + figures.drafts)));
     }
     return figures;
+}
+
+static bool speculates(const BenchReport *report)
+{
+    return report->target->runtime && report->target->runtime->speculation.most > 0;
 }
 
 /* ---- The table ---- */
@@ -74,14 +84,15 @@ static void write_decode_table(const BenchReport *report, Buffer *text)
 {
     bool is_engine = report->target->runtime;
     bool routes = report->routed_layers > 0;
-    buffer_printf(text, "\ndecode: %d tokens a stream, after %d\n", report->plan.decode_tokens,
-                  report->plan.context);
+    buffer_printf(text, "\ndecode: %d %s a stream, after %d\n", report->plan.decode_tokens,
+                  speculates(report) ? "steps" : "tokens", report->plan.context);
     buffer_printf(text, "%8s %10s %10s %9s", "streams", "tok/s", "per stream",
                   is_engine ? "ms/step" : "ms/token");
     if (is_engine) {
         buffer_printf(text, " %11s %9s %10s", "weights MB", "cache MB", "bandwidth");
     }
-    buffer_printf(text, "%s\n", routes ? "  experts/layer  if uniform" : "");
+    buffer_printf(text, "%s%s\n", routes ? "  experts/layer  if uniform" : "",
+                  speculates(report) ? "   steps/s  drafts/step  accepted/step" : "");
     for (size_t i = 0; i < report->plan.concurrency_count; i++) {
         const BenchCase *result = &report->decode[i];
         if (result->skipped) {
@@ -90,13 +101,17 @@ static void write_decode_table(const BenchReport *report, Buffer *text)
         }
         DecodeFigures figures = decode_figures(report, result);
         buffer_printf(text, "%8d %10.1f %10.1f %9.3f", result->size, figures.tokens_per_second,
-                      1.0 / figures.seconds, 1e3 * figures.seconds);
+                      figures.tokens_per_second / result->size, 1e3 * figures.seconds);
         if (is_engine) {
             buffer_printf(text, " %11.1f %9.1f %9.1f%%", figures.weight_bytes / MEGA,
                           figures.cache_bytes / MEGA, 100.0 * figures.bandwidth_share);
         }
         if (routes) {
             buffer_printf(text, " %14.1f %11.1f", figures.experts, figures.uniform_experts);
+        }
+        if (speculates(report)) {
+            buffer_printf(text, " %9.1f %12.2f %14.2f", 1.0 / figures.seconds, figures.drafts,
+                          figures.accepted_drafts);
         }
         buffer_append_byte(text, '\n');
     }
@@ -161,6 +176,11 @@ static void put_decode_figures(Json *object, const BenchReport *report, const Be
     put_number(object, "step_weight_bytes", figures.weight_bytes);
     put_number(object, "step_cache_bytes", figures.cache_bytes);
     put_number(object, "bandwidth_share", figures.bandwidth_share);
+    if (speculates(report)) {
+        put_number(object, "steps_per_second", 1.0 / figures.seconds);
+        put_number(object, "drafts_per_step", figures.drafts);
+        put_number(object, "accepted_drafts_per_step", figures.accepted_drafts);
+    }
     if (report->routed_layers > 0) {
         put_number(object, "experts_per_layer", figures.experts);
         put_number(object, "uniform_experts_per_layer", figures.uniform_experts);

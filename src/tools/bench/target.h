@@ -60,8 +60,10 @@ typedef struct {
 typedef struct {
     double seconds;
     int prompt_tokens;      /* of a stream, as the target counted them */
-    int64_t context_tokens; /* these two are sums over an engine's steps of decode */
+    int64_t context_tokens; /* the rest are sums over an engine's steps of decode */
     int64_t routed_experts;
+    int64_t drafts;
+    int64_t accepted_drafts;
 } BenchRun;
 
 /* Is called under the target's lock. */

@@ -111,7 +111,7 @@ static void add_run(Scheduling *scheduling, const Cursor *cursor, ScheduledStep 
     const Trial *trial = scheduling->trial;
     int run = cursor->kept + cursor->rejected;
     step_sequences(made->step)[filled->sequences] =
-        (StepSequence){cursor->slot, filled->rows, run, filled->pages};
+        (StepSequence){cursor->slot, filled->rows, run, .first_page = filled->pages};
     scheduling->schedule.slot_uses[cursor->slot] = USE_STATE;
     for (int page = 0; page < DIVIDE_UP(cursor->position + run, PAGE_TOKENS); page++) {
         step_pages(made->step)[filled->pages++] = cursor->pages[page];

@@ -153,7 +153,9 @@ def built_in_block(case: Case, tokens: list[int], count: int) -> Block:
     with ExitStack() as hooks, target.outputs_of([model.hc_head]) as mixed:
         for layer in model.layers:
             hooks.enter_context(layer.input_layernorm.register_forward_hook(with_context))
-        states = model(ids, attention_mask=masks, use_cache=False).last_hidden_state[0]
+        embedded = target.embed(case, ids[0].tolist())[None]
+        result = model(inputs_embeds=embedded, attention_mask=masks, use_cache=False)
+    states = result.last_hidden_state[0]
     last = under(weights, f"mtp.{len(model.layers) - 1}.")
     return Block(states[-count:], mixed[0][-count:], last)
 

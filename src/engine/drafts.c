@@ -1,0 +1,71 @@
+#include "engine/drafts.h"
+
+enum {
+    LONG_MATCH = 8,
+    /* A drafter that has been wrong makes one draft in so many steps, and so can recover. */
+    PROBE_STEPS = 32,
+};
+
+/* Where the drafter has said how sure it is, that takes the place of its record. */
+static int best_count(const Drafts *drafts, int count, const float *confidences, double power)
+{
+    float chances[STEP_MAX_DRAFTS];
+    for (int i = 0; i < count; i++) {
+        chances[i] =
+            confidences ? confidences[i] : acceptance_chance(&drafts->acceptance[drafts->kind]);
+    }
+    return odds_best_count(chances, count, power);
+}
+
+int drafts_worth_checking(const Drafts *drafts, const Speculation *speculation, int length,
+                          double power)
+{
+    const StepDrafts *next = &drafts->next;
+    if (next->position != length) {
+        return 0;
+    }
+    if (speculation->is_pinned) {
+        return next->count;
+    }
+    return best_count(drafts, next->count, next->is_rated ? next->confidences : NULL, power);
+}
+
+int drafts_worth_making(const Drafts *drafts, const Speculation *speculation, double power)
+{
+    if (speculation->source != DRAFTS_FROM_DEVICE) {
+        return 0;
+    }
+    if (speculation->is_pinned) {
+        return speculation->most;
+    }
+    int count = best_count(drafts, speculation->most, NULL, power);
+    bool could_pay = power < 1;
+    return MAX(count, could_pay && drafts->idle_steps >= PROBE_STEPS);
+}
+
+/* The draft after those that were checked is judged for nothing, by the last token. */
+static void judge(Drafts *drafts, const DraftNews *news)
+{
+    const StepDrafts *old = &drafts->next;
+    drafts->idle_steps++;
+    if (old->count == 0 || old->position != news->length - news->sampled) {
+        return;
+    }
+    int judged = MIN(old->count, news->sampled);
+    int right = judged - (old->tokens[judged - 1] != news->tokens[old->position + judged - 1]);
+    acceptance_note(&drafts->acceptance[drafts->kind], right, judged);
+    drafts->idle_steps = right < judged ? 0 : PROBE_STEPS;
+}
+
+void drafts_renew(Drafts *drafts, const Speculation *speculation, const DraftNews *news)
+{
+    judge(drafts, news);
+    StepDrafts *next = &drafts->next;
+    *next = news->made ? *news->made : (StepDrafts){.position = news->length};
+    if (speculation->source == DRAFTS_FROM_REPEATS) {
+        int matched =
+            repeats_guess(&drafts->repeats, news->length, next->tokens, speculation->most);
+        next->count = matched > 0 ? speculation->most : 0;
+        drafts->kind = matched >= LONG_MATCH;
+    }
+}

@@ -1,0 +1,140 @@
+/* Drafts by look-up, and how many drafts a step takes. */
+#include "base/random.h"
+#include "engine/drafts.h"
+#include "support/testing.h"
+
+enum {
+    LENGTH = 4000,
+};
+
+static const Speculation MADE = {DRAFTS_FROM_DEVICE, .most = 5};
+
+static int guess(const char *text, int gram, char *guessed, int count)
+{
+    int32_t tokens[LENGTH];
+    int length = (int)strlen(text);
+    for (int i = 0; i < length; i++) {
+        tokens[i] = (unsigned char)text[i];
+    }
+    Repeats repeats;
+    repeats_init(&repeats, tokens, length, LENGTH, gram);
+    int32_t guesses[STEP_MAX_DRAFTS] = {0};
+    int matched = repeats_guess(&repeats, length, guesses, count);
+    for (int i = 0; i <= count; i++) {
+        guessed[i] = (char)(i < count ? guesses[i] : 0);
+    }
+    repeats_free(&repeats);
+    return matched;
+}
+
+static void the_longest_match_is_followed(void **state)
+{
+    (void)state;
+    static const struct {
+        const char *text;
+        int gram;
+        int matched;
+        const char *guessed;
+    } CASES[] = {
+        {"xabcd1234 abc5678 xabc", 3, 4, "d123"},
+        {"abc1234 abc5678-abc", 3, 3, "5678"},
+        {"ababa", 2, 3, "baba"},
+        {"aaa", 2, 2, "aaaa"},
+        {"abc1 bc", 3, 0, ""},
+        {"abc", 3, 0, ""},
+        {"a", 3, 0, ""},
+    };
+    for (size_t i = 0; i < COUNT_OF(CASES); i++) {
+        char guessed[STEP_MAX_DRAFTS + 1];
+        assert_int_equal(guess(CASES[i].text, CASES[i].gram, guessed, 4), CASES[i].matched);
+        assert_string_equal(guessed, CASES[i].guessed);
+    }
+}
+
+/* Every run of three stands hundreds of times in this text, so only its own place leads on. */
+static void a_copy_keeps_its_place_among_many_short_matches(void **state)
+{
+    (void)state;
+    int32_t tokens[LENGTH];
+    Random random = {1};
+    for (int i = 0; i < LENGTH / 2; i++) {
+        tokens[i] = tokens[LENGTH / 2 + i] = i < 3 ? 2 + i : (int32_t)random_below(&random, 2);
+    }
+    Repeats repeats;
+    repeats_init(&repeats, tokens, LENGTH / 2, LENGTH, 3);
+    for (int length = LENGTH / 2 + 3; length + STEP_MAX_DRAFTS <= LENGTH; length += 5) {
+        int32_t guesses[STEP_MAX_DRAFTS];
+        assert_true(repeats_guess(&repeats, length, guesses, STEP_MAX_DRAFTS) > 0);
+        assert_memory_equal(guesses, tokens + length, sizeof guesses);
+    }
+    repeats_free(&repeats);
+}
+
+/* A stream of zeros, whose drafter guesses `guessed`. Returns the drafts that were checked. */
+static int run_steps(Drafts *drafts, int *length, int steps, int32_t guessed, double power)
+{
+    static const int32_t TOKENS[LENGTH];
+    int total = 0;
+    for (int step = 0; step < steps; step++) {
+        int checked = drafts_worth_checking(drafts, &MADE, *length, power);
+        int sampled = 1 + (checked > 0 && drafts->next.tokens[0] == 0 ? checked : 0);
+        *length += sampled;
+        StepDrafts made = {*length, .count = drafts_worth_making(drafts, &MADE, power)};
+        for (int i = 0; i < made.count; i++) {
+            made.tokens[i] = guessed;
+        }
+        drafts_renew(drafts, &MADE, &(DraftNews){TOKENS, *length, sampled, &made});
+        total += checked;
+    }
+    return total;
+}
+
+static void drafts_stop_while_they_are_wrong_and_come_back(void **state)
+{
+    (void)state;
+    Drafts drafts = {0};
+    int length = 1;
+    run_steps(&drafts, &length, 20, 0, 0.3);
+    assert_int_equal(run_steps(&drafts, &length, 10, 0, 0.3), 10 * MADE.most);
+    run_steps(&drafts, &length, 60, 1, 0.3);
+    assert_int_equal(run_steps(&drafts, &length, 200, 1, 0.3), 0);
+    run_steps(&drafts, &length, 60, 0, 0.3);
+    assert_int_equal(run_steps(&drafts, &length, 10, 0, 0.3), 10 * MADE.most);
+}
+
+static void a_drafters_own_doubts_cut_its_drafts_short(void **state)
+{
+    (void)state;
+    Drafts drafts = {.next = {9, 5, .is_rated = true, .confidences = {1, 0.9F, 0.1F, 1, 1}}};
+    assert_int_equal(drafts_worth_checking(&drafts, &MADE, 9, 0.4), 2);
+    assert_int_equal(drafts_worth_checking(&drafts, &MADE, 10, 0.4), 0);
+}
+
+static void fewer_drafts_pay_as_the_load_grows(void **state)
+{
+    (void)state;
+    const float chances[] = {0.8F, 0.8F, 0.8F, 0.8F, 0.8F, 0.8F, 0.8F};
+    const int expected[] = {7, 2, 0};
+    const double streams[] = {1, 16, 400};
+    RowCosts costs = {0};
+    for (size_t load = 0; load < COUNT_OF(streams); load++) {
+        for (int step = 0; step < 1500; step++) {
+            double rows = streams[load] * (1 + step % 4);
+            row_costs_note(&costs, rows, 0.02 + 0.001 * rows);
+        }
+        int count = odds_best_count(chances, COUNT_OF(chances), row_costs_power(&costs));
+        assert_int_equal(count, expected[load]);
+    }
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(the_longest_match_is_followed),
+        cmocka_unit_test(a_copy_keeps_its_place_among_many_short_matches),
+        cmocka_unit_test(drafts_stop_while_they_are_wrong_and_come_back),
+        cmocka_unit_test(a_drafters_own_doubts_cut_its_drafts_short),
+        cmocka_unit_test(fewer_drafts_pay_as_the_load_grows),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
