@@ -125,6 +125,7 @@ CONFIGS = {
         "qwen3_5_moe",
         {"norm_topk_prob": False, "output_gate_type": "swish"},
     ),
+    "gpt_oss_always_renormalizes": ("gpt_oss", {"norm_topk_prob": False}),
     "sparse_defaults": (
         "qwen4_exp",
         MINIMAL | HYBRID_MINIMAL | SPARSE_MINIMAL | {"head_dim": 64, "heads_per_ngram": 2},

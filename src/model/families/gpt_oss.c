@@ -24,7 +24,6 @@ static const MoeSettings EXPERTS = {
     .top_k = 4,
     .width = 2880,
     .width_key = "intermediate_size",
-    .renormalize = true,
     .router = "router",
     .biased = true,
 };
@@ -41,6 +40,7 @@ static void describe(const Config *config, Blueprint *blueprint)
     attention.has_sinks = true;
 
     MoeSettings moe = moe_read(config, &EXPERTS);
+    moe.renormalize = true; /* whatever norm_topk_prob says, as in transformers */
     moe.activation = (Activation){mlp_read_limit(config, 7), GATE_SLOPE, .up_offset = 1};
 
     for (int index = 0; index < blueprint->layer_count; index++) {
