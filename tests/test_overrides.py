@@ -52,6 +52,15 @@ def test_it_is_as_if_the_file_were_changed(serve, tiny_model, family, before, ov
     assert patched[1] != behaviour(serve(model, *SMALL))[1]
 
 
+def test_two_kinds_of_layer_stretch_from_the_same_context(serve, tiny_model):
+    def scaled(**scaling):
+        overrides = json.dumps({"rope_scaling": scaling})
+        return behaviour(serve(tiny_model("mimo_v2_flash"), *SMALL, "--hf-overrides", overrides))
+
+    assert scaled(rope_type="linear", factor=4)[0] == 4 * 4096
+    assert scaled(rope_type="yarn", factor=2) == scaled(**YARN)
+
+
 def test_settings_reach_a_nested_config(serve, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model("qwen3_5"), tmp_path / "model")
     text = json.loads((model / "config.json").read_text())

@@ -33,6 +33,7 @@ struct Blueprint {
     bool mixes_streams;       /* by hyper-connections */
     bool starts_with_streams; /* that differ, as a drafter's do */
     int max_positions;
+    int unstretched_positions; /* as the config gives them, before any RoPE scaling */
     float norm_epsilon;
     bool zero_centered_norms;
 

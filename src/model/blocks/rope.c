@@ -219,12 +219,12 @@ static RopeSettings read_rope(const Config *config, Config settings, RopeDefault
         .theta = theta,
         .original_positions =
             (int)read_either(config, &settings, "original_max_position_embeddings",
-                             (float)blueprint->max_positions, 1, MODEL_MAX_POSITIONS),
+                             (float)blueprint->unstretched_positions, 1, MODEL_MAX_POSITIONS),
         .pairs = frequencies->count,
         .frequencies = frequencies->computed,
         .keeps_scale = defaults.shared_scaling == ROPE_SCALES_FREQUENCIES,
         .scale = 1,
-        .max_positions = blueprint->max_positions,
+        .max_positions = blueprint->unstretched_positions,
     };
     for (int pair = 0; pair < rope.pairs; pair++) {
         double exponent = (float)pair / (float)rope.pairs;

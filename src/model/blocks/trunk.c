@@ -41,6 +41,7 @@ void trunk_read_positions(const Config *config, int fallback, Blueprint *bluepri
 {
     blueprint->max_positions =
         config_int(config, "max_position_embeddings", fallback, 1, MODEL_MAX_POSITIONS);
+    blueprint->unstretched_positions = blueprint->max_positions;
 }
 
 void trunk_name_layers(Blueprint *blueprint, const char *scope, Extent numbers)
