@@ -52,6 +52,58 @@ def test_it_is_as_if_the_file_were_changed(serve, tiny_model, family, before, ov
     assert patched[1] != behaviour(serve(model, *SMALL))[1]
 
 
+def sections(**kinds):
+    return {"rope_scaling": ABSENT, "rope_parameters": kinds}
+
+
+LINEAR = {"rope_type": "linear", "factor": 4}
+POOLED = {"rope_type": "yarn", "factor": 16, "original_max_position_embeddings": 256}
+# The same model as its maker spells it, and as transformers saves it.
+SPELLINGS = {
+    "mimo_v2_flash": (
+        {"rope_parameters": ABSENT, "rope_theta": 50000.0, "rope_scaling": YARN},
+        {"rope_theta": ABSENT, "swa_rope_theta": ABSENT}
+        | sections(
+            full_attention=YARN | {"rope_theta": 50000.0},
+            sliding_attention=YARN | {"rope_theta": 300.0},
+        ),
+    ),
+    "deepseek_v4": (
+        {},
+        {"compress_rope_theta": ABSENT}
+        | sections(
+            main={"rope_type": "default", "rope_theta": 300.0},
+            compress=POOLED | {"rope_theta": 5000.0, "attention_factor": 1.0},
+        ),
+    ),
+}
+
+
+@pytest.mark.parametrize("family", SPELLINGS)
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"rope_scaling": None},
+        {"rope_scaling": LINEAR},
+        {"rope_scaling": YARN | {"factor": 3}},
+        {"rope_scaling": {"factor": 32}},
+        {"rope_scaling": {"attn_factor": 0.5}},
+        {"rope_theta": 700},
+        {"rope_parameters": {"rope_theta": 700}},
+        {"swa_rope_theta": 900, "compress_rope_theta": 900},
+    ],
+    ids=json.dumps,
+)
+def test_sections_for_kinds_of_layer_change_as_the_makers_keys(
+    serve, tiny_model, family, overrides
+):
+    makers, saved = (tiny_model(family, **spelling) for spelling in SPELLINGS[family])
+    flags = (*SMALL, "--hf-overrides", json.dumps(overrides))
+    patched = behaviour(serve(saved, *flags))
+    assert patched == behaviour(serve(makers, *flags))
+    assert patched[1] != behaviour(serve(saved, *SMALL))[1]
+
+
 def test_two_kinds_of_layer_stretch_from_the_same_context(serve, tiny_model):
     def scaled(**scaling):
         overrides = json.dumps({"rope_scaling": scaling})
