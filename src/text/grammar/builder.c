@@ -3,13 +3,23 @@
 #include "text/grammar/regex.h"
 #include "text/grammar/vocabulary.h"
 
+bool builder_expect(GrammarBuilder *builder, size_t parts, size_t table_bytes)
+{
+    const Grammar *grammar = builder->grammar;
+    if (grammar->parts.count + parts > GRAMMAR_MAX_PARTS ||
+        grammar->arena.total + table_bytes > GRAMMAR_MAX_BYTES) {
+        workspace_fail(&builder->workspace, "the grammar is too large; simplify it");
+    }
+    size_t bytes = grammar->arena.total + LIST_BYTES(grammar->parts) +
+                   interner_bytes(&builder->literals) + LIST_BYTES(builder->literal_parts);
+    return workspace_hold(&builder->workspace, &builder->counted, bytes);
+}
+
 static GrammarPart add_part(GrammarBuilder *builder, Part part, const GrammarPart *children)
 {
     Grammar *grammar = builder->grammar;
-    if (grammar->parts.count >= GRAMMAR_MAX_PARTS || grammar->arena.total > GRAMMAR_MAX_BYTES) {
-        workspace_fail(&builder->workspace, "the grammar is too large; simplify it");
-    }
-    if (!workspace_spend(&builder->workspace, 20 + 10 * (size_t)part.count)) {
+    if (!builder_expect(builder, 1, 0) ||
+        !workspace_spend(&builder->workspace, 20 + 10 * (size_t)part.count)) {
         return PART_NOTHING;
     }
     for (int32_t i = 0; i < part.count; i++) {
@@ -52,8 +62,11 @@ bool grammar_builder_check(const GrammarBuilder *builder, Error *error)
 GrammarPart builder_lexeme(GrammarBuilder *builder, const Language *language)
 {
     const Lexeme *lexeme = lexeme_create(&builder->workspace, &builder->grammar->arena, language);
-    return lexeme ? add_part(builder, (Part){.kind = PART_LEXEME, .lexeme = lexeme}, NULL)
-                  : PART_NOTHING;
+    if (!lexeme) {
+        builder_expect(builder, 0, 0); /* an empty language has taken its tables too */
+        return PART_NOTHING;
+    }
+    return add_part(builder, (Part){.kind = PART_LEXEME, .lexeme = lexeme}, NULL);
 }
 
 GrammarPart builder_text(GrammarBuilder *builder, const Dfa *dfa)
@@ -63,6 +76,9 @@ GrammarPart builder_text(GrammarBuilder *builder, const Dfa *dfa)
 
 GrammarPart grammar_literal(GrammarBuilder *builder, const char *bytes, size_t size)
 {
+    if (builder->workspace.failed) {
+        return PART_NOTHING;
+    }
     int32_t id = intern(&builder->literals, bytes, size);
     if ((size_t)id == builder->literal_parts.count) {
         DfaDraft draft = {0};

@@ -10,7 +10,7 @@ typedef enum {
 /* A use of a part by another. */
 typedef struct {
     GrammarPart parent;
-    size_t next; /* one more than the index of another use of the same part, or 0 */
+    uint32_t next; /* one more than the index of another use of the same part, or 0 */
 } Use;
 
 /* How many of its children must have the property for the part to have it. */
@@ -34,14 +34,14 @@ static void propagate(Grammar *grammar, Property property)
 {
     size_t count = grammar->parts.count;
     int32_t *needed = memory_new(count, sizeof *needed);
-    size_t *first_use = memory_new(count, sizeof *first_use);
+    uint32_t *first_use = memory_new(count, sizeof *first_use);
     LIST_OF(Use) uses = {0};
     Parts found = {0};
     for (GrammarPart id = 0; (size_t)id < count; id++) {
         const Part *part = &grammar->parts.items[id];
         for (int32_t i = 0; i < part->count; i++) {
             LIST_PUSH(uses, ((Use){id, first_use[part->children[i]]}));
-            first_use[part->children[i]] = uses.count;
+            first_use[part->children[i]] = (uint32_t)uses.count;
         }
         needed[id] = children_needed(part, property);
         if (needed[id] == 0) {
@@ -65,12 +65,23 @@ static void propagate(Grammar *grammar, Property property)
     free(found.items);
 }
 
+static size_t bytes_to_propagate(const Grammar *grammar)
+{
+    size_t bytes = 0;
+    for (size_t id = 0; id < grammar->parts.count; id++) {
+        bytes += 3 * sizeof(int32_t) + (size_t)grammar->parts.items[id].count * sizeof(Use);
+    }
+    return bytes;
+}
+
 Grammar *grammar_compile(GrammarBuilder *builder, GrammarPart start, Error *error)
 {
     Grammar *grammar = builder->grammar;
     grammar->start = grammar_sequence(builder, PARTS(start, PART_EMPTY));
-    propagate(grammar, PROPERTY_PRODUCTIVE);
-    propagate(grammar, PROPERTY_NULLABLE);
+    if (workspace_fits(&builder->workspace, bytes_to_propagate(grammar))) {
+        propagate(grammar, PROPERTY_PRODUCTIVE);
+        propagate(grammar, PROPERTY_NULLABLE);
+    }
     if (!grammar->parts.items[grammar->start].productive) {
         workspace_fail(&builder->workspace, "no text can satisfy the constraint: %s",
                        builder->contradiction ? builder->contradiction

@@ -27,13 +27,31 @@ typedef struct {
     Numbers members; /* of the subset in hand */
     Numbers cuts;
     Interner subsets; /* sorted nodes, and then whether the subset accepts */
+    size_t counted;   /* for workspace_hold() */
 } Nfa;
+
+static bool check_nodes(Workspace *workspace, size_t count)
+{
+    if (count > NFA_MAX_NODES) {
+        workspace_fail(workspace, "it is too long once its repeats are written out");
+    }
+    return workspace_fits(workspace, 0);
+}
+
+bool dfa_expect_words(Workspace *workspace, size_t words, size_t characters)
+{
+    return check_nodes(workspace, words + characters);
+}
+
+static void count_memory(Nfa *nfa)
+{
+    size_t lists = LIST_BYTES(nfa->nodes) + LIST_BYTES(nfa->members) + LIST_BYTES(nfa->cuts);
+    workspace_hold(nfa->workspace, &nfa->counted, lists + interner_bytes(&nfa->subsets));
+}
 
 static int32_t add_node(Nfa *nfa, const Expression *test, int32_t next, int32_t other)
 {
-    if (nfa->nodes.count >= NFA_MAX_NODES) {
-        workspace_fail(nfa->workspace, "it is too long once its repeats are written out");
-    }
+    check_nodes(nfa->workspace, nfa->nodes.count + 1);
     LIST_PUSH(nfa->nodes, ((NfaNode){test, next, other, 0}));
     return (int32_t)nfa->nodes.count - 1;
 }
@@ -76,7 +94,7 @@ static int32_t build(Nfa *nfa, const Expression *expression, int32_t next, int d
         return next;
     case EXPRESSION_CHOICE: {
         int32_t entry = add_node(nfa, NULL, NO_NODE, NO_NODE);
-        for (size_t i = 0; i < expression->count; i++) {
+        for (size_t i = 0; i < expression->count && !nfa->workspace->failed; i++) {
             entry =
                 add_node(nfa, NULL, build(nfa, expression->children[i], next, depth + 1), entry);
         }
@@ -149,6 +167,7 @@ static int32_t reach_subset(Nfa *nfa, bool at_start)
     accepting |= close_over(nfa, at_start, true);
     sort_numbers(&nfa->reached);
     LIST_PUSH(nfa->reached, accepting);
+    count_memory(nfa);
     return intern(&nfa->subsets, nfa->reached.items, LIST_BYTES(nfa->reached));
 }
 
@@ -225,5 +244,6 @@ const Dfa *dfa_from_expression(Workspace *workspace, const Expression *expressio
     free(nfa.members.items);
     free(nfa.cuts.items);
     interner_free(&nfa.subsets);
+    workspace_hold(workspace, &nfa.counted, 0);
     return draft_finish(workspace, &draft);
 }

@@ -27,7 +27,9 @@ bool draft_has_room(Workspace *workspace, const DfaDraft *draft)
     if (draft->states.count >= DFA_MAX_STATES) {
         workspace_fail(workspace, "it needs an automaton of over %d states", DFA_MAX_STATES);
     }
-    return workspace_spend(workspace, 20);
+    /* Twice, as it will be copied. */
+    size_t bytes = 2 * (LIST_BYTES(draft->states) + LIST_BYTES(draft->edges));
+    return workspace_spend(workspace, 20) && workspace_fits(workspace, bytes);
 }
 
 const Dfa *draft_finish(Workspace *workspace, DfaDraft *draft)
@@ -81,6 +83,7 @@ static const Dfa *product(Workspace *workspace, const Dfa *a, const Dfa *b, bool
     }
     Interner pairs = {0};
     DfaDraft draft = {0};
+    size_t counted = 0;
     intern(&pairs, &(StatePair){0, 0}, sizeof(StatePair));
     for (int32_t id = 0; id < interner_count(&pairs) && draft_has_room(workspace, &draft); id++) {
         StatePair pair = *(const StatePair *)interned(&pairs, id, NULL);
@@ -100,8 +103,10 @@ static const Dfa *product(Workspace *workspace, const Dfa *a, const Dfa *b, bool
                 edge.low = high + 1;
             }
         }
+        workspace_hold(workspace, &counted, interner_bytes(&pairs));
     }
     interner_free(&pairs);
+    workspace_hold(workspace, &counted, 0);
     return draft_finish(workspace, &draft);
 }
 

@@ -48,6 +48,10 @@ const Dfa *draft_finish(Workspace *workspace, DfaDraft *draft);
 /* Accepts what the expression matches as a whole; or, with `any_tail`, at the text's start. */
 const Dfa *dfa_from_expression(Workspace *workspace, const Expression *expression, bool any_tail);
 
+/* Fails as dfa_from_expression() would on a choice of so many words, with so many characters in
+ * all, but before the expression is made. */
+bool dfa_expect_words(Workspace *workspace, size_t words, size_t characters);
+
 const Dfa *dfa_any_text(Workspace *workspace);
 const Dfa *dfa_intersect(Workspace *workspace, const Dfa *a, const Dfa *b);
 const Dfa *dfa_subtract(Workspace *workspace, const Dfa *a, const Dfa *b);

@@ -103,13 +103,34 @@ Expression *expression_repeat(Workspace *workspace, Expression *child, int min, 
     return expression;
 }
 
+static Expression *one_character(Workspace *workspace, int32_t character)
+{
+    if (character < 0 || character >= ASCII_CHARACTERS) {
+        return expression_range(workspace, character, character);
+    }
+    if (!workspace->characters[character]) {
+        workspace->characters[character] = expression_range(workspace, character, character);
+    }
+    return workspace->characters[character];
+}
+
+size_t count_characters(const char *text, size_t size)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < size; i++) {
+        count += ((uint8_t)text[i] & 0xC0) != 0x80;
+    }
+    return count;
+}
+
 Expression *expression_text(Workspace *workspace, const char *text, size_t size)
 {
     Scanner scanner = {.workspace = workspace, .text = text, .size = size};
     Expressions characters = {0};
-    while (scanner_more(&scanner)) {
-        int32_t character = scanner_next(&scanner);
-        LIST_PUSH(characters, expression_range(workspace, character, character));
+    while (scanner_more(&scanner) && workspace_spend(workspace, 2) &&
+           workspace_fits(workspace, 2 * LIST_BYTES(characters))) {
+        Expression *character = one_character(workspace, scanner_next(&scanner));
+        LIST_PUSH(characters, character);
     }
     return expression_group(workspace, EXPRESSION_SEQUENCE, &characters);
 }

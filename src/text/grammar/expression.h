@@ -62,5 +62,8 @@ Expression *expression_group(Workspace *workspace, ExpressionKind kind, Expressi
 Expression *expression_range(Workspace *workspace, int32_t low, int32_t high);
 Expression *expression_repeat(Workspace *workspace, Expression *child, int min, int max);
 
+/* Of a UTF-8 text. */
+size_t count_characters(const char *text, size_t size);
+
 /* The characters of a UTF-8 text, in order. */
 Expression *expression_text(Workspace *workspace, const char *text, size_t size);

@@ -139,6 +139,12 @@ static const StateHints *make_hints(Workspace *workspace, Arena *arena, const Le
     return hints;
 }
 
+size_t lexeme_bytes(size_t states, size_t edges)
+{
+    return sizeof(Lexeme) + states * (sizeof(DfaState) + sizeof(StateHints) + sizeof(int32_t)) +
+           edges * sizeof(Edge);
+}
+
 const Lexeme *lexeme_create(Workspace *workspace, Arena *arena, const Language *language)
 {
     const Dfa *dfa = language->dfa;
@@ -151,7 +157,9 @@ const Lexeme *lexeme_create(Workspace *workspace, Arena *arena, const Language *
         workspace_fail(workspace, "the least length is too large");
     }
     size_t steps = 4 * entries + rows * dfa->edge_count + 50 * (size_t)dfa->state_count;
-    if (!workspace_spend(workspace, steps)) {
+    size_t bytes =
+        lexeme_bytes((size_t)dfa->state_count, dfa->edge_count) + entries * sizeof(int32_t);
+    if (!workspace_spend(workspace, steps) || !workspace_fits(workspace, bytes)) {
         return NULL;
     }
     int32_t *shortest = arena_new(arena, entries, sizeof *shortest);

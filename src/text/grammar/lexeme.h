@@ -49,6 +49,9 @@ typedef struct {
 /* In `arena`. NULL if the language is empty, or the workspace has failed. */
 const Lexeme *lexeme_create(Workspace *workspace, Arena *arena, const Language *language);
 
+/* The least that it takes of the arena, for an automaton of this size. */
+size_t lexeme_bytes(size_t states, size_t edges);
+
 static inline bool lexeme_is_quoted(const Lexeme *lexeme)
 {
     return lexeme->spelling == SPELLING_JSON || lexeme->spelling == SPELLING_JSON_WORD;

@@ -48,12 +48,17 @@ struct GrammarBuilder {
     Workspace workspace;
     Interner literals;
     Parts literal_parts; /* by the id in `literals` */
+    size_t counted;      /* for workspace_hold() */
     /* The first place where a schema allowed nothing. It is told if the whole allows nothing. */
     const char *contradiction;
 };
 
 #define PARTS(...) \
     (const GrammarPart[]){__VA_ARGS__}, sizeof((GrammarPart[]){__VA_ARGS__}) / sizeof(GrammarPart)
+
+/* Fails now, and not after the work, if parts and tables that are sure to come cannot fit. Returns
+ * whether the compilation may go on. */
+bool builder_expect(GrammarBuilder *builder, size_t parts, size_t table_bytes);
 
 /* PART_NOTHING if the language is empty. */
 GrammarPart builder_lexeme(GrammarBuilder *builder, const Language *language);

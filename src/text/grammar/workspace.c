@@ -17,13 +17,26 @@ bool workspace_fail(Workspace *workspace, const char *format, ...)
     return false;
 }
 
-bool workspace_spend(Workspace *workspace, size_t steps)
+bool workspace_fits(Workspace *workspace, size_t bytes)
 {
-    workspace->steps += steps;
-    if (workspace->steps > COMPILE_MAX_STEPS || workspace->arena.total > COMPILE_MAX_BYTES) {
+    if (workspace->steps > COMPILE_MAX_STEPS ||
+        workspace->arena.total + workspace->held + bytes > COMPILE_MAX_BYTES) {
         workspace_fail(workspace, "the grammar is too large to compile; simplify it");
     }
     return !workspace->failed;
+}
+
+bool workspace_spend(Workspace *workspace, size_t steps)
+{
+    workspace->steps += steps;
+    return workspace_fits(workspace, 0);
+}
+
+bool workspace_hold(Workspace *workspace, size_t *counted, size_t bytes)
+{
+    workspace->held = workspace->held - *counted + bytes;
+    *counted = bytes;
+    return workspace_fits(workspace, 0);
 }
 
 const char *workspace_format(Workspace *workspace, const char *format, ...)

@@ -9,10 +9,13 @@ enum {
     COMPILE_MAX_STEPS = 100 * 1000 * 1000,
     COMPILE_MAX_BYTES = 128 * 1024 * 1024,
     COMPILE_MAX_DEPTH = 200,
+    ASCII_CHARACTERS = 128,
 };
 
 typedef struct {
     Arena arena;
+    size_t held; /* bytes outside the arena, the grammar's own among them */
+    struct Expression *characters[ASCII_CHARACTERS]; /* all texts share these; or NULL */
     size_t steps;
     bool failed;
     Error error;
@@ -23,6 +26,13 @@ bool workspace_fail(Workspace *workspace, const char *format, ...) PRINTF_LIKE(2
 
 /* Counts work, in steps of a few nanoseconds. Returns whether the compilation may go on. */
 bool workspace_spend(Workspace *workspace, size_t steps);
+
+/* Whether the compilation may go on, and take so many bytes more. */
+bool workspace_fits(Workspace *workspace, size_t bytes);
+
+/* Counts what an owner holds outside the arena now. `*counted` is the owner's, and starts at 0; its
+ * last call gives 0 bytes. Returns whether the compilation may go on. */
+bool workspace_hold(Workspace *workspace, size_t *counted, size_t bytes);
 
 /* A string that lives as long as the workspace. */
 const char *workspace_format(Workspace *workspace, const char *format, ...) PRINTF_LIKE(2);

@@ -139,6 +139,9 @@ static void push_spaced(SchemaCompiler *compiler, Parts *parts, GrammarPart part
 
 static GrammarPart spell(SchemaCompiler *compiler, const Json *value)
 {
+    if (compiler->workspace->failed) {
+        return PART_NOTHING;
+    }
     Type type = type_of(value);
     if (type & TYPE_NUMBER) {
         return spell_number(compiler, value);
@@ -176,11 +179,38 @@ static GrammarPart spell(SchemaCompiler *compiler, const Json *value)
     return builder_group(compiler->builder, PART_SEQUENCE, &parts);
 }
 
+/* Each different number has a literal of its own, and counting them is far quicker than spelling
+ * them. */
+static void expect_numbers(SchemaCompiler *compiler, const Conjunction *conjunction,
+                           const Constants *constants)
+{
+    if (constants->count < GRAMMAR_MAX_PARTS) {
+        return;
+    }
+    Interner numbers = {0};
+    for (size_t i = 0; i < constants->count && interner_count(&numbers) < GRAMMAR_MAX_PARTS &&
+                       workspace_fits(compiler->workspace, interner_bytes(&numbers));
+         i++) {
+        const Json *value = constants->items[i];
+        if (type_of(value) & TYPE_NUMBER && number_fits(conjunction, number_value(value))) {
+            intern(&numbers, &(double){(double)number_value(value)}, sizeof(double));
+        }
+    }
+    int32_t added = interner_count(&numbers) - interner_count(&compiler->builder->literals);
+    builder_expect(compiler->builder, (size_t)MAX(added, 0), 0);
+    interner_free(&numbers);
+}
+
 GrammarPart schema_constants(SchemaCompiler *compiler, const Conjunction *conjunction,
                              const Constants *constants)
 {
     Keyword source;
     find_source(conjunction, &source);
+    size_t counted = 0;
+    if (workspace_hold(compiler->workspace, &counted, LIST_BYTES(*constants))) {
+        expect_numbers(compiler, conjunction, constants);
+        keyword_blame(compiler, &source);
+    }
     Parts options = {0};
     for (size_t i = 0; i < constants->count && !compiler->workspace->failed; i++) {
         const Json *value = constants->items[i];
@@ -198,5 +228,6 @@ GrammarPart schema_constants(SchemaCompiler *compiler, const Conjunction *conjun
         LIST_PUSH(options, option);
         keyword_blame(compiler, &source);
     }
+    workspace_hold(compiler->workspace, &counted, 0);
     return builder_group(compiler->builder, PART_CHOICE, &options);
 }

@@ -8,6 +8,7 @@
 typedef struct {
     const char *name;
     bool required;
+    GrammarPart contents;
     GrammarPart member;
 } Property;
 
@@ -20,6 +21,7 @@ typedef struct {
     Language keys;     /* what propertyNames allows */
     GrammarPart other; /* a member that is not declared */
     Range counts;
+    size_t counted; /* for workspace_hold() */
 } Object;
 
 void required_names(const Conjunction *object, Names *names)
@@ -66,6 +68,8 @@ static Property *declare(Object *object, const char *name)
     int32_t id = intern(&object->names, name, size);
     if ((size_t)id == object->properties.count) {
         LIST_PUSH(object->properties, (Property){.name = name});
+        workspace_hold(object->compiler->workspace, &object->counted,
+                       interner_bytes(&object->names) + LIST_BYTES(object->properties));
     }
     return &object->properties.items[id];
 }
@@ -77,12 +81,15 @@ static void declare_properties(Object *object)
         json_object_iter member;
         json_object_object_foreachC(keyword.value, member)
         {
+            if (object->compiler->workspace->failed) {
+                return;
+            }
             declare(object, member.key);
         }
     }
     Names required = {0};
     required_names(object->conjunction, &required);
-    for (size_t i = 0; i < required.count; i++) {
+    for (size_t i = 0; i < required.count && !object->compiler->workspace->failed; i++) {
         Property *property = declare(object, required.items[i]);
         object->required_count += !property->required;
         property->required = true;
@@ -108,10 +115,8 @@ static void read_property_names(Object *object)
     conjunction_free(&names);
 }
 
-/* Releases the conjunction. */
-static GrammarPart make_member(SchemaCompiler *compiler, const Language *keys, Conjunction *value)
+static GrammarPart make_member(SchemaCompiler *compiler, const Language *keys, GrammarPart contents)
 {
-    GrammarPart contents = schema_value(compiler, value);
     GrammarPart key = contents ? builder_lexeme(compiler->builder, keys) : PART_NOTHING;
     if (key == PART_NOTHING) {
         return PART_NOTHING;
@@ -121,25 +126,63 @@ static GrammarPart make_member(SchemaCompiler *compiler, const Language *keys, C
     return grammar_sequence(compiler->builder, PARTS(key, space, colon, space, contents, space));
 }
 
-/* Returns false if a required one is impossible. */
+static GrammarPart make_declared_member(const Object *object, const Property *property)
+{
+    SchemaCompiler *compiler = object->compiler;
+    Language key = object->keys;
+    key.spelling = SPELLING_JSON_WORD;
+    key.dfa = dfa_of_word(compiler, property->name, strlen(property->name));
+    if (object->keys.dfa != compiler->any_text) {
+        key.dfa = dfa_intersect(compiler->workspace, key.dfa, object->keys.dfa);
+    }
+    return make_member(compiler, &key, property->contents);
+}
+
+/* The keys are most of the work, so this adds up the least that the members will take: a key and a
+ * sequence for each that is possible, and two sequences in the chain for each of all. */
+static void expect_members(const Object *object)
+{
+    size_t parts = 0;
+    size_t bytes = 0;
+    for (size_t i = 0; i < object->properties.count; i++) {
+        const Property *property = &object->properties.items[i];
+        parts += 2;
+        if (property->contents != PART_NOTHING) {
+            size_t characters = count_characters(property->name, strlen(property->name));
+            parts += 2;
+            bytes += lexeme_bytes(characters + 1, characters);
+        }
+    }
+    builder_expect(object->compiler->builder, parts, bytes);
+}
+
+/* Returns false if a required one is impossible. Where propertyNames may rule a key out, each is
+ * made at once, to learn that. */
 static bool make_declared_members(Object *object)
 {
     SchemaCompiler *compiler = object->compiler;
-    for (size_t i = 0; i < object->properties.count && !compiler->workspace->failed; i++) {
+    const Workspace *workspace = compiler->workspace;
+    bool takes_any_key = object->keys.dfa == compiler->any_text && object->keys.min_length == 0 &&
+                         object->keys.max_length == LENGTH_UNBOUNDED;
+    for (size_t i = 0; i < object->properties.count && !workspace->failed; i++) {
         Property *property = &object->properties.items[i];
-        Language key = object->keys;
-        key.spelling = SPELLING_JSON_WORD;
-        key.dfa = dfa_of_word(compiler, property->name, strlen(property->name));
-        if (object->keys.dfa != compiler->any_text) {
-            key.dfa = dfa_intersect(compiler->workspace, key.dfa, object->keys.dfa);
-        }
         Conjunction value = property_conjunction(compiler, object->conjunction, property->name);
-        property->member = make_member(compiler, &key, &value);
-        if (property->required && property->member == PART_NOTHING) {
+        property->contents = schema_value(compiler, &value);
+        if (!takes_any_key) {
+            property->member = make_declared_member(object, property);
+        }
+        if (property->required && !(takes_any_key ? property->contents : property->member)) {
             return false;
         }
     }
-    return true;
+    if (takes_any_key) {
+        expect_members(object);
+        for (size_t i = 0; i < object->properties.count && !workspace->failed; i++) {
+            Property *property = &object->properties.items[i];
+            property->member = make_declared_member(object, property);
+        }
+    }
+    return !workspace->failed;
 }
 
 /* Pydantic's form of a map whose keys have a pattern. We allow only keys that match. */
@@ -178,7 +221,7 @@ static void make_other_member(Object *object)
     }
     if (!value.impossible && object->properties.count > 0) {
         Expressions names = {0};
-        for (size_t i = 0; i < object->properties.count; i++) {
+        for (size_t i = 0; i < object->properties.count && !workspace->failed; i++) {
             const char *name = object->properties.items[i].name;
             LIST_PUSH(names, expression_text(workspace, name, strlen(name)));
         }
@@ -186,7 +229,7 @@ static void make_other_member(Object *object)
         keys.dfa =
             dfa_subtract(workspace, keys.dfa, dfa_from_expression(workspace, declared, false));
     }
-    object->other = make_member(compiler, &keys, &value);
+    object->other = make_member(compiler, &keys, schema_value(compiler, &value));
     /* Two keys of the model's choosing may be the same, and then count as one. */
     if (object->other != PART_NOTHING && object->counts.low > object->required_count + 1 &&
         next_keyword(object->conjunction, "minProperties", &(size_t){0}, &keyword)) {
@@ -261,5 +304,6 @@ GrammarPart schema_object(SchemaCompiler *compiler, const Conjunction *conjuncti
     }
     interner_free(&object.names);
     free(object.properties.items);
+    workspace_hold(compiler->workspace, &object.counted, 0);
     return part;
 }

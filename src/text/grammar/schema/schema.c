@@ -69,10 +69,13 @@ static GrammarPart reserve_value(SchemaCompiler *compiler, const Conjunction *co
     free(key.items);
     if ((size_t)id == compiler->values.count) {
         PendingValue value = {binding, builder_reserve(compiler->builder)};
+        value.conjunction.terms.items =
+            arena_copy(&compiler->workspace->arena, binding.terms.items, LIST_BYTES(binding.terms));
         LIST_PUSH(compiler->values, value);
-    } else {
-        conjunction_free(&binding);
+        workspace_hold(compiler->workspace, &compiler->counted,
+                       interner_bytes(&compiler->seen) + LIST_BYTES(compiler->values));
     }
+    conjunction_free(&binding);
     return compiler->values.items[id].part;
 }
 
@@ -151,10 +154,10 @@ static GrammarPart compile_schema(GrammarBuilder *builder, const Subschema *subs
         if (workspace_spend(workspace, 200 * value.conjunction.terms.count)) {
             builder_define(builder, value.part, compile_value(&compiler, &value.conjunction));
         }
-        conjunction_free(&value.conjunction);
     }
     free(compiler.values.items);
     interner_free(&compiler.seen);
+    workspace_hold(workspace, &compiler.counted, 0);
     return part;
 }
 

@@ -39,7 +39,7 @@ typedef struct {
 } Conjunction;
 
 typedef struct {
-    Conjunction conjunction;
+    Conjunction conjunction; /* its terms are in the workspace's arena */
     GrammarPart part;
 } PendingValue;
 
@@ -55,6 +55,7 @@ typedef struct {
     GrammarPart plain_number;
     Interner seen;                /* the terms of each conjunction that has a part */
     LIST_OF(PendingValue) values; /* by the id in `seen` */
+    size_t counted;               /* for workspace_hold() */
 } SchemaCompiler;
 
 /* A keyword, as one term gives it. */

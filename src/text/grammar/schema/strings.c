@@ -118,6 +118,21 @@ static void apply_pattern(SchemaCompiler *compiler, const Term *term, Language *
     }
 }
 
+static bool expect_strings(Workspace *workspace, const Constants *constants)
+{
+    size_t words = 0;
+    size_t characters = 0;
+    for (size_t i = 0; i < constants->count; i++) {
+        Json *value = (Json *)constants->items[i];
+        if (json_object_is_type(value, json_type_string)) {
+            words++;
+            characters += count_characters(json_object_get_string(value),
+                                           (size_t)json_object_get_string_len(value));
+        }
+    }
+    return dfa_expect_words(workspace, words, characters);
+}
+
 static void apply_constants(SchemaCompiler *compiler, const Conjunction *conjunction,
                             Language *language)
 {
@@ -125,7 +140,8 @@ static void apply_constants(SchemaCompiler *compiler, const Conjunction *conjunc
     Constants constants = {0};
     if (conjunction_constants(compiler, conjunction, &constants) && !workspace->failed) {
         Expressions words = {0};
-        for (size_t i = 0; i < constants.count; i++) {
+        bool fits = expect_strings(workspace, &constants);
+        for (size_t i = 0; fits && i < constants.count; i++) {
             Json *value = (Json *)constants.items[i];
             if (json_object_is_type(value, json_type_string)) {
                 size_t size = (size_t)json_object_get_string_len(value);
