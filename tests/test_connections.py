@@ -282,6 +282,41 @@ def resident_bytes(server):
     return int(pages) * os.sysconf("SC_PAGESIZE")
 
 
+def with_schema(schema):
+    form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
+    return {"prompt": "Hi", "max_tokens": 1, "response_format": form}
+
+
+def many_properties():
+    return {f"p{i}": {"type": "integer"} for i in range(100_000)}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: {"type": "object", "properties": many_properties()},
+        lambda: {"enum": [f"v{i}" for i in range(1_000_000)]},
+        lambda: {"enum": list(range(1_000_000))},
+    ],
+    ids=["properties", "strings", "numbers"],
+)
+def test_a_hopeless_schema_takes_bounded_memory_and_keeps_none(serve, model, make):
+    server = serve(model, *ONE_AT_A_TIME)
+    before = resident_bytes(server)
+    body = with_schema(make())
+    for _ in range(5):
+        reply = server.post("/v1/completions", body)
+        assert reply.status_code == 400 and re.search("too (large|long)", reply.text)
+        wait_for(lambda: resident_bytes(server) < before + 40 * MIB)
+    assert peak_mib(server) < before / MIB + 200  # most of it is the parsed body
+
+
+def test_a_large_schema_that_comes_to_little_is_taken(server):
+    never = {"properties": {"no": False} | many_properties(), "required": ["no"]}
+    for schema in (never, {"enum": [1] * 600_000}):
+        assert server.post("/v1/completions", with_schema(schema)).status_code == 200
+
+
 @pytest.fixture(scope="module")
 def wordy_model(tiny_model, tmp_path_factory):
     """Its last token is LONG_TOKEN."""

@@ -1,9 +1,15 @@
 #include "base/memory.h"
 
+#include <malloc.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+enum {
+    KEPT_BYTES = 4 * 1024 * 1024,
+    LARGE_BLOCK_BYTES = 64 * 1024,
+};
 
 void *memory_new(size_t count, size_t size)
 {
@@ -36,6 +42,20 @@ void *memory_grow(void *items, size_t *capacity, size_t needed, size_t size)
     }
     *capacity = MAX(needed, 2 * *capacity + 8);
     return memory_resize(items, *capacity, size);
+}
+
+void memory_give_back(void)
+{
+#ifdef __GLIBC__
+    /* malloc_trim() leaves out the end of a thread's heap. Only freeing a large block shortens
+     * that, and only past a threshold that would grow to 64 MiB. Fixing it fixes the other one too.
+     */
+    mallopt(M_TRIM_THRESHOLD, KEPT_BYTES);
+    mallopt(M_MMAP_THRESHOLD, KEPT_BYTES / 2);
+    malloc_trim(0);
+    void *volatile block = malloc(LARGE_BLOCK_BYTES);
+    free(block);
+#endif
 }
 
 char *string_copy(const char *text)

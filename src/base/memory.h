@@ -16,6 +16,9 @@ void *memory_copy(const void *data, size_t size) __attribute__((malloc, returns_
 /* Returns `items` with room for `needed` of them, doubling `*capacity` as required. */
 void *memory_grow(void *items, size_t *capacity, size_t needed, size_t size);
 
+/* Returns freed memory to the system. The allocator keeps it otherwise, for each thread apart. */
+void memory_give_back(void);
+
 /* NULL stays NULL. */
 char *string_copy(const char *text);
 

@@ -11,6 +11,7 @@
 
 enum {
     MAX_BACKLOG_BYTES = 64 * 1024, /* past this, a stream's chunks wait unwritten */
+    LARGE_BODY_BYTES = 256 * 1024, /* from here on, reading it may take long */
 };
 
 static void advance(void *context);
@@ -176,7 +177,7 @@ static void give_to_worker(Call *call, void (*run)(void *context))
 {
     call->with_worker = true;
     call->worker_has_begun = false;
-    call->task = (Task){.run = run, .context = call};
+    call->task = (Task){run, call, .is_large = call->body_size >= LARGE_BODY_BYTES};
     workers_add(call->calls->workers, &call->task);
 }
 

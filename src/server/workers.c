@@ -4,10 +4,15 @@
 #include <pthread.h>
 #include <stdlib.h>
 
+#include "base/clock.h"
 #include "base/memory.h"
+
+/* A shorter task cannot have touched much memory. */
+#define TRIM_AFTER_SECONDS 0.025
 
 enum {
     WORKER_COUNT = 4,
+    MAX_LARGE_RUNNING = WORKER_COUNT - 1,
 };
 
 struct Workers {
@@ -15,21 +20,33 @@ struct Workers {
     int thread_count;
     pthread_mutex_t lock; /* guards all below */
     pthread_cond_t changed;
-    Task *first;
-    Task *last;
+    TAILQ_HEAD(, Task) waiting;
+    int large_running;
     bool closing;
 };
 
+/* The first that may start, or NULL. It needs the lock. */
+static Task *next_task(const Workers *workers)
+{
+    Task *task = TAILQ_FIRST(&workers->waiting);
+    while (task && task->is_large && workers->large_running == MAX_LARGE_RUNNING) {
+        task = TAILQ_NEXT(task, link);
+    }
+    return task;
+}
+
 /* NULL when it is time to stop. */
-static Task *take(Workers *workers)
+static Task *take(Workers *workers, bool ended_large)
 {
     pthread_mutex_lock(&workers->lock);
-    while (!workers->first && !workers->closing) {
+    workers->large_running -= ended_large;
+    while (!next_task(workers) && !workers->closing) {
         pthread_cond_wait(&workers->changed, &workers->lock);
     }
-    Task *task = workers->closing ? NULL : workers->first;
+    Task *task = workers->closing ? NULL : next_task(workers);
     if (task) {
-        workers->first = task->next;
+        TAILQ_REMOVE(&workers->waiting, task, link);
+        workers->large_running += task->is_large;
     }
     pthread_mutex_unlock(&workers->lock);
     return task;
@@ -37,8 +54,14 @@ static Task *take(Workers *workers)
 
 static void *work(void *workers)
 {
-    for (Task *task = take(workers); task; task = take(workers)) {
+    bool is_large = false;
+    for (Task *task = take(workers, false); task; task = take(workers, is_large)) {
+        is_large = task->is_large;
+        double began = clock_seconds();
         task->run(task->context);
+        if (clock_seconds() - began > TRIM_AFTER_SECONDS) {
+            memory_give_back();
+        }
     }
     return NULL;
 }
@@ -48,6 +71,7 @@ Workers *workers_open(Error *error)
     Workers *workers = memory_new(1, sizeof *workers);
     pthread_mutex_init(&workers->lock, NULL);
     pthread_cond_init(&workers->changed, NULL);
+    TAILQ_INIT(&workers->waiting);
     for (; workers->thread_count < WORKER_COUNT; workers->thread_count++) {
         int status = pthread_create(&workers->threads[workers->thread_count], NULL, work, workers);
         if (status != 0) {
@@ -62,10 +86,8 @@ Workers *workers_open(Error *error)
 
 void workers_add(Workers *workers, Task *task)
 {
-    task->next = NULL;
     pthread_mutex_lock(&workers->lock);
-    *(workers->first ? &workers->last->next : &workers->first) = task;
-    workers->last = task;
+    TAILQ_INSERT_TAIL(&workers->waiting, task, link);
     pthread_cond_signal(&workers->changed);
     pthread_mutex_unlock(&workers->lock);
 }

@@ -1,5 +1,8 @@
-/* A few threads for work that would hold up the event loop. Tasks start in the order given. */
+/* A few threads for work that would hold up the event loop. Tasks start in the order given, but
+ * the large ones never have all the threads. */
 #pragma once
+
+#include <sys/queue.h>
 
 #include "base/error.h"
 
@@ -9,7 +12,8 @@ typedef struct Workers Workers;
 typedef struct Task {
     void (*run)(void *context);
     void *context;
-    struct Task *next;
+    bool is_large;
+    TAILQ_ENTRY(Task) link;
 } Task;
 
 Workers *workers_open(Error *error);
