@@ -355,7 +355,7 @@ def test_a_client_that_stops_reading_costs_little_and_holds_up_nobody(serve, wor
     assert "".join(streamed_text(path, event) for event in events) == tokens * LONG_TOKEN
 
 
-def test_running_out_of_descriptors_does_not_spin(serve, model):
+def test_running_out_of_descriptors_warns_and_leaves_some_spare(serve, model):
     server = serve(model, *ONE_AT_A_TIME)
     process = Path(f"/proc/{server.process.pid}")
 
@@ -368,8 +368,10 @@ def test_running_out_of_descriptors_does_not_spin(serve, model):
     with ExitStack() as stack:
         for _ in range(limit):
             stack.enter_context(connect(server))
-        wait_for(lambda: len(list((process / "fd").iterdir())) == limit)
+        wait_for(lambda: "ulimit -n" in server.log)
         before = seconds_used()
         time.sleep(0.5)
         assert seconds_used() - before < 0.1
+        assert len(list((process / "fd").iterdir())) - limit * 3 // 4 in (0, 1)  # with the probe
+        assert server.log.count("ulimit -n") == 1
     assert server.get("/health").status_code == 200

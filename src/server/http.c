@@ -2,11 +2,14 @@
  * watches its socket's two buffers, and acts from an event of its own, between libevent's calls. */
 #include "server/http.h"
 
+#include <errno.h>
 #include <event2/buffer.h>
 #include <event2/bufferevent.h>
 #include <event2/listener.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -20,6 +23,9 @@ enum {
     MAX_UNREAD_BYTES = HTTP_MAX_BODY_BYTES + 2 * HTTP_MAX_HEADER_BYTES,
     EVERY_METHOD = 0xFFFF,
     OPENING_BYTES = 64,
+    /* Connections leave these to the disk cache, or a quarter of all if that is less. */
+    SPARE_DESCRIPTORS = 64,
+    SECONDS_BETWEEN_WARNINGS = 60,
 };
 
 typedef struct Connection {
@@ -45,9 +51,12 @@ struct Http {
     size_t unanswered;
     Connection **by_socket; /* libevent keeps no pointer of ours with a connection */
     size_t socket_limit;
+    struct evconnlistener *listener;
+    struct event *accept_timer;
+    double next_warning_at;
 };
 
-static const struct timeval ACCEPT_PAUSE = {.tv_usec = 100000};
+static const struct timeval ACCEPT_INTERVAL = {.tv_usec = 100000};
 
 static struct evbuffer *input_of(const Connection *connection)
 {
@@ -214,6 +223,46 @@ static void review(evutil_socket_t unused, short what, void *context)
     }
 }
 
+static void warn_of_descriptors(Http *http, bool is_system_full, rlim_t limit)
+{
+    if (clock_seconds() < http->next_warning_at) {
+        return;
+    }
+    http->next_warning_at = clock_seconds() + SECONDS_BETWEEN_WARNINGS;
+    if (is_system_full) {
+        log_line(&http->handler.log, LOG_WARNING,
+                 "new connections must wait, as the system is out of file descriptors: raise "
+                 "fs.file-max");
+    } else {
+        log_line(&http->handler.log, LOG_WARNING,
+                 "new connections must wait, as the %llu file descriptors are running out: raise "
+                 "ulimit -n, or systemd's LimitNOFILE, or have clients close idle connections",
+                 (unsigned long long)limit);
+    }
+}
+
+/* A new descriptor gets the lowest free number, so a probe shows what the next connection would
+ * get. The highest numbers are the spare ones. */
+static void accept_if_room(Http *http)
+{
+    struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    rlim_t spare = LIST_EMPTY(&http->connections) ? 0 : MIN(limit.rlim_cur / 4, SPARE_DESCRIPTORS);
+    int probe = eventfd(0, EFD_CLOEXEC);
+    int failure = probe < 0 ? errno : 0;
+    if (probe >= 0) {
+        close(probe);
+    }
+    bool is_full = probe < 0 ? failure == EMFILE || failure == ENFILE
+                             : (rlim_t)probe >= limit.rlim_cur - spare;
+    if (is_full) {
+        evconnlistener_disable(http->listener);
+        warn_of_descriptors(http, failure == ENFILE, limit.rlim_cur);
+    } else {
+        evconnlistener_enable(http->listener);
+    }
+}
+
 static struct bufferevent *new_socket(struct event_base *base, void *context)
 {
     Connection *connection = memory_new(1, sizeof *connection);
@@ -225,6 +274,7 @@ static struct bufferevent *new_socket(struct event_base *base, void *context)
     evbuffer_add_cb(bufferevent_get_output(connection->socket), on_output, connection);
     LIST_INSERT_HEAD(&connection->http->connections, connection, link);
     event_active(connection->review, 0, 0); /* which runs before the socket is first read */
+    accept_if_room(connection->http);
     return connection->socket;
 }
 
@@ -252,20 +302,19 @@ static void on_request(struct evhttp_request *request, void *context)
     http->handler.answer(&connection->arrival, http->handler.context);
 }
 
-static void resume_accepting(evutil_socket_t unused, short what, void *listener)
+static void on_accept_timer(evutil_socket_t unused, short what, void *http)
 {
     (void)unused;
     (void)what;
-    evconnlistener_enable(listener);
+    accept_if_room(http);
 }
 
-/* Out of descriptors, the listener stays readable, and the loop would spin on it. */
+/* Out of descriptors, the listener stays readable, and the loop would spin on it. The timer tells
+ * of it, and takes it up again. */
 static void pause_accepting(struct evconnlistener *listener, void *context)
 {
     (void)context;
     evconnlistener_disable(listener);
-    event_base_once(evconnlistener_get_base(listener), -1, EV_TIMEOUT, resume_accepting, listener,
-                    &ACCEPT_PAUSE);
 }
 
 static void configure(struct evhttp *server, Http *http)
@@ -292,7 +341,11 @@ Http *http_open(struct event_base *base, int socket, HttpHandler handler, Error 
         http_close(http);
         return NULL;
     }
-    evconnlistener_set_error_cb(evhttp_bound_socket_get_listener(bound), pause_accepting);
+    http->listener = evhttp_bound_socket_get_listener(bound);
+    evconnlistener_set_error_cb(http->listener, pause_accepting);
+    http->accept_timer = event_new(base, -1, EV_PERSIST, on_accept_timer, http);
+    assert(http->accept_timer && "out of memory");
+    event_add(http->accept_timer, &ACCEPT_INTERVAL);
     configure(http->server, http);
     return http;
 }
@@ -305,6 +358,9 @@ size_t http_unanswered(const Http *http)
 void http_close(Http *http)
 {
     if (http) {
+        if (http->accept_timer) {
+            event_free(http->accept_timer);
+        }
         evhttp_free(http->server);
         lingerers_close(&http->lingerers);
         free(http->by_socket);

@@ -6,6 +6,7 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/log.h"
 
 enum {
     HTTP_MAX_BODY_BYTES = 32 * 1024 * 1024,
@@ -46,6 +47,7 @@ typedef struct {
     void (*answer)(Arrival *arrival, void *context);
     void (*refuse)(Refusal *refusal, void *context);
     void *context;
+    Log log;
 } HttpHandler;
 
 typedef struct Http Http;

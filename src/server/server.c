@@ -254,7 +254,7 @@ static bool open_loop(Server *server, Error *error)
     }
     const ServerOptions *options = &server->options;
     server->cors = cors_new(&options->cors, options->api_key_count > 0, server->url.data);
-    HttpHandler handler = {.answer = on_request, .refuse = on_refusal, .context = server};
+    HttpHandler handler = {on_request, on_refusal, .context = server, .log = options->log};
     server->http = http_open(server->base, socket, handler, error);
     server->calls.inbox = server->http ? inbox_open(server->base, error) : NULL;
     return server->calls.inbox != NULL;
