@@ -10,7 +10,7 @@ import subprocess
 import pytest
 
 from support.converting import convert
-from support.server import refusal
+from support.server import StartError, refusal
 
 SMALL = ("--device", "cpu", "--threads", 1, "--kv-cache-memory-bytes", "16M")
 
@@ -195,6 +195,41 @@ def test_what_would_mislead_is_refused(show, line, way_out):
 
 
 @pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--tool-call-parser kimi_k2", "--tool-call-parser kimi_k2 is not supported"),
+        ("--reasoning-parser qwen", "--reasoning-parser qwen is not supported"),
+        ("--tool-call-parser openai --reasoning-parser qwen3", "Harmony"),
+        ("--override-generation-config.top_p 2", "top_p must be"),
+        ("--generation-config vlm", "auto, vllm or a folder"),
+        ("--default-chat-template-kwargs.messages 1", "cannot set messages"),
+        ("--chat-template '{% if'", "--chat-template"),
+        ("--chat-template missing.jinja", "--chat-template"),
+        ("--module-format mlp=int3", "PATTERN=FORMAT"),
+        ("--no-enable-prefix-caching --kv-offloading-size 1", "--kv-offloading-size has nothing"),
+        ("--no-enable-prefix-caching --cache-ram 1G", "--cache-ram has nothing"),
+        ("--cache-disk 1G", "needs --cache-dir"),
+        ("-tp 2 -dcp 3", "must divide"),
+        ("--device cuda --dtype float32", "--device cpu"),
+    ],
+)
+def test_what_is_wrong_for_any_model_gives_status_2(show, serve, tmp_path, line, message):
+    result = show(tmp_path, *shlex.split(line))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert message in result.stderr
+    with pytest.raises(StartError) as raised:
+        serve(tmp_path, *shlex.split(line))
+    assert (raised.value.status, str(raised.value)) == (2, result.stderr)
+
+
+def test_a_template_may_come_through_a_pipe(serve, tiny_model):
+    launcher = ("bash", "-c", """exec "$@" --chat-template <(printf '{{ "abc" }}')""", "bash")
+    server = serve(tiny_model(), *SMALL, launcher=launcher)
+    tokens = server.post("/tokenize", {"messages": [{"role": "user", "content": "x"}]}).json()
+    assert server.post("/detokenize", {"tokens": tokens["tokens"]}).json()["prompt"] == "abc"
+
+
+@pytest.mark.parametrize(
     ("line", "expected"),
     [
         ("-tp 4 -tp=1", {"tensor-parallel-size": "1"}),
@@ -275,7 +310,7 @@ def test_a_slip_beside_a_secret_is_refused_without_showing_it(show, line, messag
 def test_json_that_may_hold_a_secret_is_masked(show):
     line = """--additional-config '{"a": {"HF_TOKEN": "s3cret"}}' -sc.model https://u:s3cret@h/m
         --default-chat-template-kwargs.api_key s3cret --hf-overrides.num_key_value_heads 2
-        --override-generation-config.max_new_tokens 3 --chat-template '-- a b'"""
+        --override-generation-config.max_new_tokens 3 --chat-template '-- {a b'"""
     assert values(show("m", *shlex.split(line))) == {
         "model": "m",
         "# additional-config": "!masked",
@@ -283,7 +318,7 @@ def test_json_that_may_hold_a_secret_is_masked(show):
         "default-chat-template-kwargs": "!masked",
         "hf-overrides": '{"num_key_value_heads":2}',
         "override-generation-config": '{"max_new_tokens":3}',
-        "chat-template": '"-- a b"',
+        "chat-template": '"-- {a b"',
     }
 
 
@@ -311,7 +346,7 @@ def test_a_file_is_read_as_vllm_reads_it(show, config):
         allowed-methods:
           - GET
         chat-template: |
-          a
+          a{
           b
         override-generation-config: '{"top_k": 3}'
         override-generation-config.top_p: .5
@@ -332,7 +367,7 @@ def test_a_file_is_read_as_vllm_reads_it(show, config):
         "allow-credentials": "true",
         "allowed-origins": '["https://a.example"]',
         "allowed-methods": "[GET]",
-        "chat-template": r'"a\nb\n"',
+        "chat-template": r'"a{\nb\n"',
         "override-generation-config": '{"top_k":3,"top_p":0.5}',
         "default-chat-template-kwargs": '{"a":false,"b":"off","c":[1,1.50,null,"x"]}',
     }

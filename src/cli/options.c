@@ -8,7 +8,7 @@
 #include "cli/command_line.h"
 #include "cli/config_file.h"
 #include "cli/help.h"
-#include "engine/settings.h"
+#include "engine/option_checks.h"
 
 static void *field_of(Options *options, size_t offset)
 {
@@ -58,6 +58,9 @@ static bool apply(const Given *given, Options *options, Error *error)
     }
     for (size_t i = 0; ok && fate.is_stored && i < given->count; i++) {
         ok = store(given->flag, given->values[i], options, error);
+    }
+    if (given->flag->field == offsetof(Options, runtime.cache_ram)) {
+        options->runtime.cache_ram_flag = given->flag->name;
     }
     if (!ok && strcmp(given->origin, ORIGIN_COMMAND_LINE) != 0) {
         error_prefix(error, "%s", given->origin);
@@ -199,8 +202,7 @@ static bool conclude(const CommandLine *line, const Givens *all, Options *option
                          command->name);
     }
     if (options->print_config) {
-        Settings checked;
-        if (!settings_read(&options->runtime, &checked, error)) {
+        if (!runtime_check_options(&options->runtime, error)) {
             return false;
         }
         help_print_config(command, all);

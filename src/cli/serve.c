@@ -7,6 +7,7 @@
 #include "cli/console.h"
 #include "cli/options.h"
 #include "engine/launched.h"
+#include "engine/option_checks.h"
 #include "server/server.h"
 
 /* Each client takes a descriptor, and the usual soft limit is only 1,024. */
@@ -21,9 +22,9 @@ static void allow_many_clients(void)
 
 /* mpirun kills all ranks as soon as one ends, so a follower leaves the first a moment to tell its
  * clients. */
-static int fail(const RuntimeOptions *options, const Error *error)
+static int fail(const RuntimeOptions *options, const Error *error, int status)
 {
-    int status = console_fail(&options->log, error);
+    console_fail(&options->log, error);
     if (options->launch.ranks == 0) {
         return status;
     }
@@ -41,7 +42,7 @@ static int follow(const RuntimeOptions *options)
     signal(SIGTERM, SIG_IGN);
     signal(SIGPIPE, SIG_IGN);
     Error error = {0};
-    return launched_follow(options, &error) ? EXIT_SUCCESS : fail(options, &error);
+    return launched_follow(options, &error) ? EXIT_SUCCESS : fail(options, &error, EXIT_FAILURE);
 }
 
 static int serve(const Options *options, const RuntimeOptions *runtime_options)
@@ -80,7 +81,7 @@ static int serve(const Options *options, const RuntimeOptions *runtime_options)
         /* Tidying up, even in exit handlers, could wait for ever on a broken device. */
         _exit(console_fail(log, &error));
     }
-    int status = runtime ? EXIT_SUCCESS : fail(runtime_options, &error);
+    int status = runtime ? EXIT_SUCCESS : fail(runtime_options, &error, EXIT_FAILURE);
     runtime_close(runtime);
     server_close(server);
     return status;
@@ -90,8 +91,8 @@ int command_serve(const Options *options)
 {
     RuntimeOptions runtime = options->runtime;
     Error error = {0};
-    if (!launched_take_options(&runtime, &error)) {
-        return fail(&runtime, &error);
+    if (!launched_take_options(&runtime, &error) || !runtime_check_options(&runtime, &error)) {
+        return fail(&runtime, &error, EXIT_USAGE);
     }
     return runtime.launch.rank > 0 ? follow(&runtime) : serve(options, &runtime);
 }

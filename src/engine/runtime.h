@@ -47,7 +47,8 @@ typedef struct {
     double prefill_compute_share;
     int max_num_prefill_tokens_per_step;
     int max_parallel_prefills;
-    size_t cache_ram; /* RUNTIME_NO_CACHE_RAM for none */
+    size_t cache_ram;           /* RUNTIME_NO_CACHE_RAM for none */
+    const char *cache_ram_flag; /* that gave it, for errors; NULL for --cache-ram */
     const char *cache_dir;
     size_t cache_disk;
     const char *cache_writes; /* always or on-evict */

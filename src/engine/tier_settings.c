@@ -14,6 +14,11 @@ enum {
 #define CPU_RAM_SHARE 0.25
 #define GPU_MOST_RAM_BYTES ((size_t)64 << 30)
 
+static const char *ram_flag(const RuntimeOptions *options)
+{
+    return options->cache_ram_flag ? options->cache_ram_flag : "--cache-ram";
+}
+
 bool settings_check_tiers(const RuntimeOptions *options, Error *error)
 {
     if (!options->cache_dir && (options->cache_disk || options->cache_writes)) {
@@ -21,15 +26,15 @@ bool settings_check_tiers(const RuntimeOptions *options, Error *error)
                            options->cache_disk ? "--cache-disk" : "--cache-writes");
     }
     if (options->cache_dir && options->cache_ram == RUNTIME_NO_CACHE_RAM) {
-        return error_field(
-            error, "cache_ram",
-            "checkpoints reach --cache-dir by way of RAM, so --cache-ram cannot be 0");
+        return error_field(error, "cache_ram",
+                           "checkpoints reach --cache-dir by way of RAM, so %s cannot be 0",
+                           ram_flag(options));
     }
     bool wants_ram = options->cache_ram && options->cache_ram != RUNTIME_NO_CACHE_RAM;
     if (options->no_prefix_caching && (wants_ram || options->cache_dir)) {
         return error_field(error, "no_prefix_caching",
                            "%s has nothing to hold with --no-enable-prefix-caching",
-                           wants_ram ? "--cache-ram" : "--cache-dir");
+                           wants_ram ? ram_flag(options) : "--cache-dir");
     }
     return true;
 }
@@ -57,8 +62,8 @@ bool settings_ram_pages(const RuntimeOptions *options, const PoolFacts *facts, i
     }
     if (given > facts->host.total) {
         return error_field(error, "cache_ram",
-                           "--cache-ram asks for %.2f GiB, but there are only %.2f GiB of RAM",
-                           gibibytes(given), gibibytes(facts->host.total));
+                           "%s asks for %.2f GiB, but there are only %.2f GiB of RAM",
+                           ram_flag(options), gibibytes(given), gibibytes(facts->host.total));
     }
     size_t block = backing_block_bytes(facts->page_bytes);
     size_t parts = DIVIDE_UP(facts->slot_bytes, facts->page_bytes);
@@ -67,16 +72,15 @@ bool settings_ram_pages(const RuntimeOptions *options, const PoolFacts *facts, i
     size_t blocks = MIN(bytes / block, MAX_RAM_PAGES);
     if (blocks <= parts) {
         return (!given && !options->cache_dir) ||
-               error_field(
-                   error, "cache_ram",
-                   "the shortest checkpoint needs %zu bytes, but --cache-ram is %zu; raise it",
-                   (parts + 1) * block, bytes);
+               error_field(error, "cache_ram",
+                           "the shortest checkpoint needs %zu bytes, but %s is %zu; raise it",
+                           (parts + 1) * block, ram_flag(options), bytes);
     }
     if (blocks < longest) {
         log_line(&options->log, LOG_WARNING,
                  "conversations of more than %zu tokens will not outlive the pool; for longer "
-                 "ones, raise --cache-ram",
-                 (blocks - parts) * PAGE_TOKENS);
+                 "ones, raise %s",
+                 (blocks - parts) * PAGE_TOKENS, ram_flag(options));
     }
     *pages = (int)blocks;
     return true;

@@ -92,7 +92,7 @@ static bool rule_covers(const char *rule, const Weight *weight, PartIndex index)
     return matches;
 }
 
-static bool check_rule(const Load *load, const char *rule, Error *error)
+bool model_check_module_format(const char *rule, Error *error)
 {
     Format format;
     if (!read_rule_format(rule, &format)) {
@@ -101,6 +101,14 @@ static bool check_rule(const Load *load, const char *rule, Error *error)
             "--module-format \"%s\" is not supported: give PATTERN=FORMAT, where "
             "FORMAT is nvfp4, mxfp4, mxfp8, or the fp8, bf16, f16 or f32 that is stored",
             rule);
+    }
+    return true;
+}
+
+static bool check_rule(const Load *load, const char *rule, Error *error)
+{
+    if (!model_check_module_format(rule, error)) {
+        return false;
     }
     for (const Weight *weight = load->blueprint->parameters.weights; weight;
          weight = weight->next) {

@@ -91,6 +91,9 @@ typedef struct {
     Log log;
 } LoadOptions;
 
+/* Whether one of module_formats is well formed. */
+bool model_check_module_format(const char *rule, Error *error);
+
 /* All in bytes on the device. */
 typedef struct {
     size_t page;        /* PAGE_TOKENS positions of every layer's logs; a multiple of 256 */

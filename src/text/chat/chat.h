@@ -24,6 +24,10 @@ typedef struct {
     const char *default_kwargs; /* a JSON object; a conversation's own variables win */
 } ChatSettings;
 
+/* These two refuse what would be wrong for any model. `override` may be NULL. */
+bool chat_template_check(const char *override, Error *error);
+bool chat_settings_check(const ChatSettings *settings, Error *error);
+
 /* Finds the model's formats. Call it once, before the template is shared. */
 bool chat_template_configure(ChatTemplate *chat, const ChatSettings *settings, Error *error);
 

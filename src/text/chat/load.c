@@ -1,6 +1,7 @@
 /* Finds a model's chat template and the names of its special tokens, where transformers does. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/file.h"
 #include "base/memory.h"
@@ -178,6 +179,20 @@ static bool load_override(ChatTemplate *chat, const char *override, Error *error
     }
     buffer_append_text(&chat->usual.source, override);
     return compile(&chat->usual, error);
+}
+
+bool chat_template_check(const char *override, Error *error)
+{
+    /* A pipe can be read only once. */
+    struct stat status;
+    if (!override ||
+        (stat(override, &status) == 0 && !S_ISREG(status.st_mode) && !S_ISDIR(status.st_mode))) {
+        return true;
+    }
+    ChatTemplate *chat = memory_new(1, sizeof *chat);
+    bool ok = load_override(chat, override, error) || error_prefix(error, "--chat-template");
+    chat_template_free(chat);
+    return ok;
 }
 
 ChatTemplate *chat_template_load(const char *folder, const char *override, Error *error)

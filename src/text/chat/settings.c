@@ -40,6 +40,17 @@ static bool read_default_kwargs(ChatTemplate *chat, const char *text, Error *err
            error_set(error, ERROR_INVALID, "--default-chat-template-kwargs cannot set %s", own);
 }
 
+bool chat_settings_check(const ChatSettings *settings, Error *error)
+{
+    ChatTemplate chat = {0};
+    bool ok =
+        formats_find(&(TemplateEvidence){"", ""}, settings->tool_call_parser,
+                     settings->reasoning_parser, &chat.call_format, &chat.think_tags, error) &&
+        (!settings->default_kwargs || read_default_kwargs(&chat, settings->default_kwargs, error));
+    json_object_put(chat.default_kwargs);
+    return ok;
+}
+
 bool chat_template_configure(ChatTemplate *chat, const ChatSettings *settings, Error *error)
 {
     TemplateOutput sample = {0};
