@@ -229,6 +229,26 @@ def test_a_template_may_come_through_a_pipe(serve, tiny_model):
     assert server.post("/detokenize", {"tokens": tokens["tokens"]}).json()["prompt"] == "abc"
 
 
+def test_flags_of_vllms_front_get_a_notice(serve, tiny_model):
+    line = """--structured-outputs-config.backend xgrammar --max-logprobs 100 --root-path /llm
+        --stream-interval 4 --max-num-partial-prefills 2 --disable-fastapi-docs"""
+    server = serve(tiny_model(), *SMALL, *line.split())
+    assert re.findall(r"^warning: ignoring (.*?): ", server.log, re.MULTILINE) == [
+        "--structured-outputs-config",
+        "--max-logprobs 100",
+        "--root-path",
+        "--stream-interval 4",
+        "--max-num-partial-prefills",
+    ]
+
+
+def test_ping_is_health(serve, tiny_model):
+    server = serve(tiny_model(), *SMALL, "--api-key", "k")
+    for reply in (server.get("/ping"), server.client.post("/ping"), server.post("/ping", {})):
+        assert (reply.status_code, reply.content) == (200, b"")
+    assert server.client.put("/ping").headers["Allow"] == "GET, HEAD, POST"
+
+
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
@@ -236,6 +256,8 @@ def test_a_template_may_come_through_a_pipe(serve, tiny_model):
         ("-q nvfp4 -q modelopt_mixed", {"quantization": "modelopt_mixed"}),
         ("--no_async_scheduling", {"# async-scheduling": "false"}),
         ("--allow-credentials --no-allow-credentials", {"allow-credentials": "false"}),
+        ("--max-num-p 64", {"max-num-prefill-tokens-per-step": "64"}),
+        ("--max-lo 3", {"# max-log-len": "3"}),
         ("--gpu-memory-util 0.5", {"gpu-memory-utilization": "0.5"}),
         (
             "-O3 -cc.mode=a_b",

@@ -41,7 +41,7 @@ const Flag FLAGS[] = {
      SERVE, FIELD(serve.host), .value = {.read = value_name}, .fallback = "127.0.0.1"},
     {"--port", "N", "Port to listen on; 0 picks a free one",
      SERVE, FIELD(serve.port), {value_count, .max = MAX_PORT}, .fallback = "8000"},
-    {"--api-key", "KEY...", "Ask for one of these keys on all routes but /, /health and /metrics",
+    {"--api-key", "KEY...", "Ask for one of these on all routes but /, /health, /ping, /metrics",
      SERVE, FIELD(serve.api_keys), {.read = value_names}, .variable = "VLLM_API_KEY",
      .is_secret = true},
     {"--served-model-name", "NAME...", "Names that requests may use (default: MODEL)",

@@ -52,6 +52,7 @@ typedef struct {
     /* For vLLM's flags that have no field here. */
     const Excuse *excuse;
     const char *met; /* the values that ask for what happens anyway, as "1|auto" or "true" */
+    bool is_never_shortened; /* which leaves its beginnings to another flag */
 } Flag;
 
 /* Values that vLLM takes for a flag that we have too. They leave it at its default. */

@@ -121,7 +121,8 @@ static void meet(Neighbours *neighbours, const char *name, const Flag *flag, boo
 {
     const char *typed = neighbours->guess.typed;
     guess_consider(&neighbours->guess, name);
-    if (strlen(typed) >= MIN_SHORTENED && strncmp(name, typed, strlen(typed)) == 0) {
+    if (!flag->is_never_shortened && strlen(typed) >= MIN_SHORTENED &&
+        strncmp(name, typed, strlen(typed)) == 0) {
         neighbours->completion = (Spelling){flag, is_opposite, .is_shortened = true};
         neighbours->completion_count++;
     }

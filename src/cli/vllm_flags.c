@@ -25,7 +25,8 @@ NOTICE(OWN_SPLIT, "each rank has a part of every expert, and of every page of a 
 NOTICE(OWN_KERNELS, "nybble has its own kernels, and compiles and tunes nothing at start");
 NOTICE(OWN_LOADER, "nybble has one loader, for safetensors");
 NOTICE(NO_PYTHON, "no code of a checkpoint is ever run");
-NOTICE(OWN_TOKENIZER, "prompts are made with the model's tokenizer.json and chat template");
+NOTICE(OWN_TOKENIZER, "prompts are made with the model's tokenizer.json and chat template, or "
+                      "with a built-in template if a DeepSeek-V4 checkpoint has none");
 NOTICE(OWN_PAGES, "pages hold 64 tokens, and recurrent state is saved where prompts branch");
 NOTICE(OWN_STATE, "recurrent state is kept in FP32");
 NOTICE(OWN_TIERS, "RAM and disk tiers are built in: see --cache-ram and --cache-dir");
@@ -36,6 +37,12 @@ NOTICE(ALWAYS_SENT, "tool calls and reasoning are always parsed, and usage alway
                     "tokens");
 NOTICE(OWN_LOG, "the log has one line a request, and never holds a prompt");
 NOTICE(OWN_SEEDS, "a request's own seed makes its answer repeatable");
+NOTICE(OWN_GRAMMARS, "structured output has one back end and no settings; name a form of reasoning "
+                     "with --reasoning-parser");
+NOTICE(FIXED_LOGPROBS, "a request may ask for up to 20 alternatives, and gets a 400 beyond that");
+NOTICE(EVERY_TOKEN, "a stream sends its tokens as they come");
+NOTICE(NO_PREFIX, "paths have no prefix, so a proxy in front must strip its own");
+NOTICE(NO_API_PAGES, "there are no pages that describe the API");
 
 /* Left to other programs, or not wanted. */
 REFUSAL(NO_TLS, "nybble speaks plain HTTP over TCP; leave the flag out, and put a reverse proxy "
@@ -147,6 +154,8 @@ const Flag VLLM_FLAGS[] = {
     {"--prefill-policy", "NAME", .excuse = &OWN_SCHEDULER},
     {"--decode-refill-target", "N", .excuse = &OWN_SCHEDULER},
     {"--max-num-scheduled-tokens", "N", .excuse = &OWN_SCHEDULER},
+    {"--max-num-partial-prefills", "N", .is_never_shortened = true, .excuse = &OWN_SCHEDULER},
+    {"--max-long-partial-prefills", "N", .is_never_shortened = true, .excuse = &OWN_SCHEDULER},
     {"--long-prefill-token-threshold", "N", .excuse = &OWN_SCHEDULER},
 
     {"--prefill-compute-half-life", "SECONDS", .excuse = &FIXED_SHARE},
@@ -163,6 +172,12 @@ const Flag VLLM_FLAGS[] = {
     {"--max-log-len", "N", .excuse = &OWN_LOG},
 
     {"--seed", "N", .excuse = &OWN_SEEDS},
+
+    {"--structured-outputs-config", "JSON", .excuse = &OWN_GRAMMARS},
+    {"--max-logprobs", "N", .met = "20", .is_never_shortened = true, .excuse = &FIXED_LOGPROBS},
+    {"--stream-interval", "N", .met = "1", .excuse = &EVERY_TOKEN},
+    {"--root-path", "PATH", .excuse = &NO_PREFIX},
+    {"--disable-fastapi-docs", .met = "true", .excuse = &NO_API_PAGES},
 
     {"--ssl-keyfile", "FILE", .excuse = &NO_TLS},
     {"--ssl-certfile", "FILE", .excuse = &NO_TLS},

@@ -45,6 +45,7 @@ static bool answer_page(const Service *service, const Json *body, Buffer *html, 
 static const Route ROUTES[] = {
     {"/", .is_public = true, .answer = answer_page, .content_type = "text/html; charset=utf-8"},
     {"/health", .is_public = true, .answer = answer_health},
+    {"/ping", .ignores_post = true, .is_public = true, .answer = answer_health},
     {"/metrics", .is_public = true, .answer = answer_metrics,
      .content_type = PROMETHEUS_CONTENT_TYPE},
     {"/version", .answer = answer_version},

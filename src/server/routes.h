@@ -14,6 +14,7 @@ typedef void ErrorWriter(int status, const Error *error, Buffer *json);
 typedef struct {
     const char *path;
     bool is_post;
+    bool ignores_post;      /* answers a POST as it does a GET */
     bool is_public;         /* needs no API key */
     RouteAnswer *answer;    /* answers without the engine; or else */
     const Dialect *dialect; /* or else these two */

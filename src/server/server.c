@@ -173,6 +173,10 @@ static int admit(Server *server, const Route *route, struct evhttp_request *requ
     }
     unsigned methods = route->is_post ? EVHTTP_REQ_POST : EVHTTP_REQ_GET | EVHTTP_REQ_HEAD;
     const char *allowed = route->is_post ? "POST" : "GET, HEAD";
+    if (route->ignores_post) {
+        methods |= EVHTTP_REQ_POST;
+        allowed = "GET, HEAD, POST";
+    }
     if (route->remove) {
         methods |= EVHTTP_REQ_DELETE;
         allowed = "GET, HEAD, DELETE";
