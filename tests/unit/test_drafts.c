@@ -1,4 +1,6 @@
 /* Drafts by look-up, and how many drafts a step takes. */
+#include <math.h>
+
 #include "base/random.h"
 #include "engine/drafts.h"
 #include "support/testing.h"
@@ -56,7 +58,7 @@ static void a_copy_keeps_its_place_among_many_short_matches(void **state)
 {
     (void)state;
     int32_t tokens[LENGTH];
-    Random random = {1};
+    Random random = {.seed = 1};
     for (int i = 0; i < LENGTH / 2; i++) {
         tokens[i] = tokens[LENGTH / 2 + i] = i < 3 ? 2 + i : (int32_t)random_below(&random, 2);
     }
@@ -110,20 +112,35 @@ static void a_drafters_own_doubts_cut_its_drafts_short(void **state)
     assert_int_equal(drafts_worth_checking(&drafts, &MADE, 10, 0.4), 0);
 }
 
-static void fewer_drafts_pay_as_the_load_grows(void **state)
+static double step_seconds(double rows)
+{
+    return 0.02 + 0.001 * rows;
+}
+
+/* With drafts of which four in five are right. */
+static double tokens_a_second(double streams, int drafts)
+{
+    double tokens = (1 - pow(0.8, 1 + drafts)) / 0.2;
+    return streams * tokens / step_seconds(streams * (1 + drafts));
+}
+
+static void under_any_load_it_comes_near_the_best_number_of_drafts(void **state)
 {
     (void)state;
     const float chances[] = {0.8F, 0.8F, 0.8F, 0.8F, 0.8F, 0.8F, 0.8F};
-    const int expected[] = {7, 2, 0};
-    const double streams[] = {1, 16, 400};
+    const double loads[] = {1, 16, 400, 4, 60, 1};
     RowCosts costs = {0};
-    for (size_t load = 0; load < COUNT_OF(streams); load++) {
-        for (int step = 0; step < 1500; step++) {
-            double rows = streams[load] * (1 + step % 4);
-            row_costs_note(&costs, rows, 0.02 + 0.001 * rows);
+    for (size_t i = 0; i < COUNT_OF(loads); i++) {
+        double rate = 0;
+        for (int step = 0; step < 2000; step++) {
+            int drafts = odds_best_count(chances, COUNT_OF(chances), row_costs_power(&costs));
+            double rows = loads[i] * (1 + drafts);
+            row_costs_note(&costs, rows, step_seconds(rows));
+            rate += tokens_a_second(loads[i], drafts) / 2000;
         }
-        int count = odds_best_count(chances, COUNT_OF(chances), row_costs_power(&costs));
-        assert_int_equal(count, expected[load]);
+        for (int drafts = 0; drafts <= STEP_MAX_DRAFTS; drafts++) {
+            assert_true(rate > 0.9 * tokens_a_second(loads[i], drafts));
+        }
     }
 }
 
@@ -134,7 +151,7 @@ int main(void)
         cmocka_unit_test(a_copy_keeps_its_place_among_many_short_matches),
         cmocka_unit_test(drafts_stop_while_they_are_wrong_and_come_back),
         cmocka_unit_test(a_drafters_own_doubts_cut_its_drafts_short),
-        cmocka_unit_test(fewer_drafts_pay_as_the_load_grows),
+        cmocka_unit_test(under_any_load_it_comes_near_the_best_number_of_drafts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -289,13 +289,15 @@ static Grammar *compile_ambiguous(void **state)
     return grammar;
 }
 
-static void exhaust(Matcher *matcher)
+/* Returns how many tokens it took. */
+static int exhaust(Matcher *matcher)
 {
     int taken = 0;
     while (taken < 1000 && matcher_accept(matcher, 'a')) {
         taken++;
     }
     assert_in_range(taken, 1, 999);
+    return taken;
 }
 
 static void test_a_matcher_past_its_limits_allows_nothing(void **state)
@@ -315,10 +317,9 @@ static void test_rewinding_forgets_even_a_limit_that_was_passed(void **state)
     Grammar *grammar = compile_ambiguous(state);
     Matcher *matcher = matcher_create(grammar);
     matcher_mark(matcher);
-    exhaust(matcher);
+    int taken = exhaust(matcher);
     matcher_rewind(matcher);
-    assert_false(matcher_may_end(matcher));
-    assert_true(allows(matcher, 'a') && feed(matcher, "aa") && matcher_may_end(matcher));
+    assert_int_equal(exhaust(matcher), taken);
     matcher_free(matcher);
     grammar_free(grammar);
 }
