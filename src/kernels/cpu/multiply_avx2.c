@@ -65,26 +65,52 @@ SPECIALIZED WidenedGroup widen_group(Format format, const uint8_t *values, const
     return group;
 }
 
-SPECIALIZED void add_group(__m256 sums[HALVES], const WidenedGroup *group,
-                           const QuantizedGroup *input)
+/* For each row, two halves of its dot product: int16, at most 8 * 24 * 127. */
+typedef struct {
+    __m256i pairs[HALVES];
+} GroupDots;
+
+SPECIALIZED GroupDots multiply_group(const WidenedGroup *group, const QuantizedGroup *input)
 {
-    __m256i pairs[HALVES]; /* int16, at most 8 * 24 * 127 */
+    GroupDots dots;
     UNROLLED
     for (int quad = 0; quad < QUADS; quad++) {
         __m256i columns = _mm256_broadcastd_epi32(_mm_loadu_si32(input->values + 4 * quad));
         UNROLLED
         for (int half = 0; half < HALVES; half++) {
             __m256i products = _mm256_maddubs_epi16(group->quads[quad][half], columns);
-            pairs[half] = quad == 0 ? products : _mm256_add_epi16(pairs[half], products);
+            dots.pairs[half] = quad == 0 ? products : _mm256_add_epi16(dots.pairs[half], products);
+            /* The compiler would rather add in a tree, for which there are too few registers. */
+            __asm__("" : "+x"(dots.pairs[half]));
         }
     }
+    return dots;
+}
+
+SPECIALIZED void add_dots(__m256 sums[HALVES], GroupDots dots, const WidenedGroup *group,
+                          const QuantizedGroup *input)
+{
     UNROLLED
     for (int half = 0; half < HALVES; half++) {
-        __m256 dots = _mm256_cvtepi32_ps(_mm256_madd_epi16(pairs[half], _mm256_set1_epi16(1)));
-        dots =
-            _mm256_fmadd_ps(dots, _mm256_set1_ps(input->scale), _mm256_set1_ps(input->correction));
-        sums[half] = _mm256_fmadd_ps(dots, group->scales[half], sums[half]);
+        __m256 dot = _mm256_cvtepi32_ps(_mm256_madd_epi16(dots.pairs[half], _mm256_set1_epi16(1)));
+        dot = _mm256_fmadd_ps(dot, _mm256_set1_ps(input->scale), _mm256_set1_ps(input->correction));
+        sums[half] = _mm256_fmadd_ps(dot, group->scales[half], sums[half]);
     }
+}
+
+/* An input's floats wait on a long chain of results, so they come after the next input's integers.
+ */
+SPECIALIZED void add_group(__m256 sums[][HALVES], const WidenedGroup *group,
+                           const QuantizedGroup *inputs, int input_count)
+{
+    GroupDots dots = multiply_group(group, inputs);
+#pragma GCC unroll 2
+    for (int input = 0; input < input_count - 1; input++) {
+        GroupDots next = multiply_group(group, &inputs[input + 1]);
+        add_dots(sums[input], dots, group, &inputs[input]);
+        dots = next;
+    }
+    add_dots(sums[input_count - 1], dots, group, &inputs[input_count - 1]);
 }
 
 SPECIALIZED void multiply_fp4_panel(const Fp4Panels *panels, int panel, Format format,
@@ -104,10 +130,8 @@ SPECIALIZED void multiply_fp4_panel(const Fp4Panels *panels, int panel, Format f
         prefetch(values, WEIGHT_LOOKAHEAD_BYTES + GROUP_BYTES / 2);
         prefetch(group_scales, WEIGHT_LOOKAHEAD_BYTES / 4);
         WidenedGroup group = widen_group(format, values, group_scales);
-#pragma GCC unroll 4
-        for (int input = 0; input < input_count; input++) {
-            add_group(sums[input], &group, inputs++);
-        }
+        add_group(sums, &group, inputs, input_count);
+        inputs += input_count;
     }
     for (int input = 0; input < input_count; input++) {
         float *to = panels->sums + input * panels->sum_stride + panel * PANEL_ROWS;
