@@ -1,39 +1,32 @@
-"""Compare nybble's speed with llama.cpp's Q4_0 on one shape, with random weights.
+"""Compare nybble's speed with the Q4_0 of llama.cpp or ik_llama.cpp, with random weights.
 
     pip install -r bench/requirements.txt
     python bench/compare_llama_cpp.py PATH/TO/llama-bench bench/shapes/dense-0.6b --threads 2
     python bench/compare_llama_cpp.py PATH/TO/llama-bench bench/shapes/moe-30b-a3b --device cuda
 
 The two programs take turns, so that both meet the same neighbours and the same clock speed.
-On a CPU, llama.cpp runs with flash attention on and off, and the faster counts. Build it natively:
-some packaged builds have no vector code. On a GPU it has all layers there, flash attention, a
-micro-batch of 2,048 and GGML_CUDA_GRAPH_OPT=1. Its model is written to TMPDIR, and then deleted.
+On a CPU, both have all matrices but the routers in 4 bits. llama.cpp runs with flash attention on
+and off, ik_llama.cpp with its repacking on and off, and the faster counts. Build them natively:
+some packaged builds have no vector code. On a GPU llama.cpp has all layers there, flash attention,
+a micro-batch of 2,048 and GGML_CUDA_GRAPH_OPT=1. Its model is written to TMPDIR, and then deleted.
 """
 
 import argparse
 import json
-import math
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import gguf
-import numpy as np
-from numpy.typing import NDArray
+from common import BUILD, BenchError, Config, count, make_parser, run_for_json, run_for_text
+from gguf_shapes import read_shape, write_gguf
 
-from common import BUILD, BenchError, Config, count, make_parser, read_config, run_for_json
-
-ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
-Q4_0 = gguf.GGMLQuantizationType.Q4_0
-Q4_0_BLOCK = np.dtype([("scale", "<f2"), ("codes", "u1", 16)])
-Q4_0_BLOCK_WEIGHTS = 32
-Q4_0_CODE_DEVIATION = 4.6  # of codes spread evenly from -8 to 7
-
-Shape = tuple[int, ...]
+BATCH_CONTEXT = 128
+ROUTERS = ["*.mlp.gate", "*.shared_expert_gate"]
 
 
 @dataclass(frozen=True)
@@ -64,112 +57,26 @@ class Work:
 
     tokens: int
     context: int | None = None
+    streams: int = 1
 
     def __str__(self) -> str:
         if self.context is None:
             return f"Prefill of {self.tokens}"
-        return f"Decode after {self.context}"
+        streams = f", {self.streams} streams" if self.streams > 1 else ""
+        return f"Decode after {self.context}{streams}"
 
 
-def read_shape(folder: Path) -> Config:
-    config = read_config(folder)
-    if config.get("model_type") not in ARCHITECTURES:
-        raise BenchError(f"{folder}: model_type must be one of {', '.join(ARCHITECTURES)}")
-    return config
+def overrides(options: argparse.Namespace) -> Config:
+    changes: Config = {"num_hidden_layers": options.layers} if options.layers else {}
+    if options.device == "cpu":
+        method = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+        changes["quantization_config"] = method | {"ignore": ROUTERS}
+    return changes
 
 
-def layer_shapes(config: Config) -> dict[str, Shape]:
-    hidden = config["hidden_size"]
-    queries = config["num_attention_heads"] * config["head_dim"]
-    keys = config["num_key_value_heads"] * config["head_dim"]
-    shapes: dict[str, Shape] = {
-        "attn_norm": (hidden,),
-        "attn_q": (queries, hidden),
-        "attn_k": (keys, hidden),
-        "attn_v": (keys, hidden),
-        "attn_output": (hidden, queries),
-        "ffn_norm": (hidden,),
-    }
-    if config["model_type"] != "llama":
-        shapes["attn_q_norm"] = shapes["attn_k_norm"] = (config["head_dim"],)
-    if config["model_type"] == "qwen3_moe":
-        experts, width = config["num_experts"], config["moe_intermediate_size"]
-        shapes["ffn_gate_inp"] = (experts, hidden)
-        shapes["ffn_gate_exps"] = shapes["ffn_up_exps"] = (experts, width, hidden)
-        shapes["ffn_down_exps"] = (experts, hidden, width)
-    else:
-        shapes["ffn_gate"] = shapes["ffn_up"] = (config["intermediate_size"], hidden)
-        shapes["ffn_down"] = (hidden, config["intermediate_size"])
-    return shapes
-
-
-def tensor_shapes(config: Config) -> dict[str, Shape]:
-    table = (config["vocab_size"], config["hidden_size"])
-    shapes: dict[str, Shape] = {"token_embd": table, "output_norm": (config["hidden_size"],)}
-    if not config.get("tie_word_embeddings"):
-        shapes["output"] = table
-    for layer in range(config["num_hidden_layers"]):
-        shapes |= {f"blk.{layer}.{name}": shape for name, shape in layer_shapes(config).items()}
-    return {f"{name}.weight": shape for name, shape in shapes.items()}
-
-
-def is_quantized(name: str) -> bool:
-    """llama.cpp's own quantizer leaves norms and routers in FP32 too."""
-    return "norm" not in name and "gate_inp" not in name
-
-
-def random_tensor(name: str, shape: Shape, random: np.random.Generator) -> NDArray[Any]:
-    deviation = shape[-1] ** -0.5
-    if len(shape) == 1:
-        return np.ones(shape, np.float32)
-    if not is_quantized(name):
-        return random.normal(0, deviation, shape).astype(np.float32)
-    length = math.prod(shape) // Q4_0_BLOCK_WEIGHTS
-    blocks = np.frombuffer(random.bytes(length * Q4_0_BLOCK.itemsize), Q4_0_BLOCK).copy()
-    blocks["scale"] = random.choice([-1, 1], length) * deviation / Q4_0_CODE_DEVIATION
-    return blocks.view(np.uint8)
-
-
-def describe_model(writer: gguf.GGUFWriter, config: Config) -> None:
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config["vocab_size"])
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config.get("intermediate_size", 0))
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_key_length(config["head_dim"])
-    writer.add_value_length(config["head_dim"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    if config["model_type"] == "qwen3_moe":
-        writer.add_expert_count(config["num_experts"])
-        writer.add_expert_used_count(config["num_experts_per_tok"])
-        writer.add_expert_feed_forward_length(config["moe_intermediate_size"])
-
-
-def write_gguf(config: Config, path: Path) -> None:
-    """One tensor at a time, so that a large shape need not fit in memory."""
-    writer = gguf.GGUFWriter(path, ARCHITECTURES[config["model_type"]])
-    describe_model(writer, config)
-    shapes = tensor_shapes(config)
-    for name, shape in shapes.items():
-        kind = Q4_0 if is_quantized(name) else gguf.GGMLQuantizationType.F32
-        size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    random = np.random.default_rng(0)
-    experts: dict[str, NDArray[Any]] = {}  # nearly all the bytes, so all layers get the first's
-    for name, shape in shapes.items():
-        role = name.split(".")[-2]
-        tensor = experts[role] if role in experts else random_tensor(name, shape, random)
-        if role.endswith("_exps"):
-            experts[role] = tensor
-        writer.write_tensor_data(tensor)
-    writer.close()
+def is_ik_llama_cpp(program: str) -> bool:
+    usage = subprocess.run([program, "--help"], capture_output=True, text=True, check=False)
+    return "--run-time-repack" in usage.stdout
 
 
 def time_nybble(options: argparse.Namespace, work: Work) -> float:
@@ -178,9 +85,10 @@ def time_nybble(options: argparse.Namespace, work: Work) -> float:
     if work.context is None:
         flags += f" --concurrency none --prefill {work.tokens}"
     else:
-        flags += f" --concurrency 1 --context {work.context} --decode-tokens {work.tokens}"
-        flags += " --prefill none"
-    report = run_for_json(options.nybble, "bench", options.shape, *flags.split())
+        flags += f" --concurrency {work.streams} --context {work.context}"
+        flags += f" --decode-tokens {work.tokens} --prefill none"
+    changes = ["--hf-overrides", json.dumps(overrides(options))]
+    report = run_for_json(options.nybble, "bench", options.shape, *flags.split(), *changes)
     [result] = report["prefill" if work.context is None else "decode"]
     if "skipped" in result:
         raise BenchError(f"{work}: nybble skipped it: {result['skipped']}")
@@ -201,11 +109,44 @@ def time_llama_cpp(options: argparse.Namespace, model: Path, work: Work) -> floa
     return max(float(result["avg_ts"]) for result in results)
 
 
+def time_ik_llama_cpp(options: argparse.Namespace, model: Path, work: Work) -> float:
+    flags = f"--threads {options.threads} -ngl 0 --repetitions 1 --output json --n-gen 0"
+    if work.context is None:
+        flags += f" --n-prompt {work.tokens}"
+    else:
+        flags += f" --n-prompt 0 -gp {work.context},{work.tokens}"
+    command = [options.llama_bench, "--model", model, *flags.split()]
+    return max(float(run_for_json(*command, "-rtr", repack)[0]["avg_ts"]) for repack in (0, 1))
+
+
+def time_batch(options: argparse.Namespace, model: Path, work: Work) -> float:
+    """By the llama-batched-bench beside llama-bench. Its table's eighth column has the decode."""
+    program = Path(options.llama_bench).with_name("llama-batched-bench")
+    flags = f"--threads {options.threads} -ngl {0 if options.device == 'cpu' else 999}"
+    flags += f" -npp {BATCH_CONTEXT} -ntg {work.tokens} -npl {work.streams}"
+    flags += f" -c {work.streams * (BATCH_CONTEXT + work.tokens)}"
+    rates = []
+    for setting in ["", "-rtr"] if options.is_ik else ["-fa on", "-fa off"]:
+        command = [program, "--model", model, *flags.split(), *setting.split()]
+        lines = run_for_text(*command, with_errors=True).splitlines()
+        rows = [line.split("|") for line in lines if line.startswith("|")]
+        if len(rows) < 3:
+            raise BenchError(f"{program} printed no result")
+        rates.append(float(rows[-1][8]))
+    return max(rates)
+
+
+def time_peer(options: argparse.Namespace, model: Path, work: Work) -> float:
+    if work.streams > 1:
+        return time_batch(options, model, work)
+    return (time_ik_llama_cpp if options.is_ik else time_llama_cpp)(options, model, work)
+
+
 def compare(options: argparse.Namespace, model: Path, work: Work) -> str:
     ours, theirs = [], []
     for _ in range(options.rounds):
         ours.append(time_nybble(options, work))
-        theirs.append(time_llama_cpp(options, model, work))
+        theirs.append(time_peer(options, model, work))
     ratios = [mine / peer for mine, peer in zip(ours, theirs, strict=True)]
     return (
         f"| {work} | {statistics.median(ours):.1f} | {statistics.median(theirs):.1f} "
@@ -216,7 +157,7 @@ def compare(options: argparse.Namespace, model: Path, work: Work) -> str:
 def parse_options() -> argparse.Namespace:
     parser = make_parser(__doc__)
     add = parser.add_argument
-    add("llama_bench", help="llama.cpp's llama-bench program")
+    add("llama_bench", help="the peer's llama-bench program")
     add("shape", type=Path, help="a folder with a config.json, such as those in bench/shapes")
     add("--nybble", default=BUILD / "nybble", help="our program")
     add("--device", choices=DEVICES, default="cpu", help="for both (default: cpu)")
@@ -225,6 +166,8 @@ def parse_options() -> argparse.Namespace:
     add("--context", type=count, nargs="+", help="(default: 16 1024; with cuda, 1024)")
     add("--decode-tokens", type=count, default=128, help="(default: 128)")
     add("--prefill", type=count, nargs="+", help="(default: 512; with cuda, 8192)")
+    add("--streams", type=count, help=f"also decode so many at once, after {BATCH_CONTEXT} tokens")
+    add("--layers", type=count, help="cut the shape to so many")
     parser.set_defaults(**DEVICES[parser.parse_args().device].defaults)
     return parser.parse_args()
 
@@ -233,12 +176,16 @@ def main() -> None:
     options = parse_options()
     os.environ.setdefault("GGML_CUDA_GRAPH_OPT", "1")  # llama.cpp's fastest decode on a GPU
     works = [Work(options.decode_tokens, context) for context in options.context]
+    if options.streams:
+        works.append(Work(options.decode_tokens, BATCH_CONTEXT, options.streams))
     works += [Work(tokens) for tokens in options.prefill]
     try:
         with tempfile.TemporaryDirectory() as folder:
             model = Path(folder) / "q4_0.gguf"
-            write_gguf(read_shape(options.shape), model)
-            print("| Work | nybble, tok/s | llama.cpp Q4_0, tok/s | Median ratio | Range |")
+            write_gguf(read_shape(options.shape) | overrides(options), model)
+            options.is_ik = options.device == "cpu" and is_ik_llama_cpp(options.llama_bench)
+            peer = "ik_llama.cpp" if options.is_ik else "llama.cpp"
+            print(f"| Work | nybble, tok/s | {peer} Q4_0, tok/s | Median ratio | Range |")
             print("|---|---|---|---|---|", flush=True)
             for work in works:
                 print(compare(options, model, work), flush=True)

@@ -20,7 +20,7 @@ from client import HOST, Body
 from common import BUILD, BenchError, count, make_parser
 from server import Server
 
-SOURCE = Path(__file__).parent / "common.py"
+SOURCE = Path(__file__).parent / "speculation_source.txt"
 TOKENS = 300
 BEGUN = 20  # characters
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))

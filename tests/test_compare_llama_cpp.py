@@ -1,5 +1,6 @@
 """The side-by-side script, with the real `nybble bench` and a stand-in for llama-bench."""
 
+import json
 import shutil
 import subprocess
 import sys
@@ -20,6 +21,17 @@ cp "$2" "$0.gguf"
 echo '[{"avg_ts": 2.0}, {"avg_ts": 4.0}]'
 """
 
+# It is as fast as its last argument, which says whether to repack, and a half.
+FAKE_IK = """#!/bin/sh
+[ "$1" = --help ] && exec echo "-rtr, --run-time-repack"
+cp "$2" "$0.gguf"
+for last; do :; done
+echo "[{\\"avg_ts\\": $last.5}]"
+"""
+FAKE_BATCHED = """#!/bin/sh
+printf '|PP|\\n|--|\\n|1|2|3|4|5|6|7|8|9|10|\\n'
+"""
+
 # Each logs its arguments. The stand-in for nybble gives what a GPU would.
 FAKE_GPU_PEER = """#!/bin/sh
 echo "$GGML_CUDA_GRAPH_OPT $*" >> "$0.log"
@@ -31,9 +43,9 @@ echo '{"decode": [{"tokens_per_second": 8}], "prefill": [{"tokens_per_second": 1
 """
 
 
-def compare(nybble, peer, shape):
+def compare(nybble, peer, shape, *flags):
     sizes = ["--rounds", "1", "--context", "4", "--decode-tokens", "4", "--prefill", "8"]
-    command = [sys.executable, SCRIPT, peer, shape, "--nybble", nybble, *sizes]
+    command = [sys.executable, SCRIPT, peer, shape, "--nybble", nybble, *sizes, *flags]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
@@ -54,6 +66,25 @@ def test_ratios_are_against_the_peers_best_on_q4_0(nybble, tiny_model, tmp_path,
             assert tensor.tensor_type == gguf.GGMLQuantizationType.Q4_0
             weights = gguf.dequantize(tensor.data, tensor.tensor_type)
             assert np.std(weights) == pytest.approx(weights.shape[-1] ** -0.5, rel=0.1)
+
+
+def test_ik_llama_cpp_is_known_by_its_flags_and_times_a_batch(nybble, tmp_path):
+    peer = write_script(tmp_path / "llama-bench", FAKE_IK)
+    write_script(tmp_path / "llama-batched-bench", FAKE_BATCHED)
+    config = json.loads((SCRIPT.parent / "shapes/hybrid-35b-a3b/config.json").read_text())
+    small = {"hidden_size": 128, "vocab_size": 512, "num_experts": 8, "linear_num_value_heads": 16}
+    (tmp_path / "config.json").write_text(json.dumps(config | small))
+    result = compare(nybble, peer, tmp_path, "--streams", "2", "--layers", "4")
+    assert result.returncode == 0, result.stderr
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()]
+    assert [(row[0], row[2]) for row in rows if len(row) > 1] == [
+        ("Work", "ik_llama.cpp Q4_0, tok/s"),
+        ("Decode after 4", "1.5"),
+        ("Decode after 128, 2 streams", "8.0"),
+        ("Prefill of 8", "1.5"),
+    ]
+    names = {tensor.name for tensor in gguf.GGUFReader(f"{peer}.gguf").tensors}
+    assert {"blk.2.ssm_a", "blk.3.attn_q.weight"} <= names and "blk.4.ssm_a" not in names
 
 
 def test_a_failing_peer_is_named(nybble, tiny_model):
