@@ -20,6 +20,7 @@ NEEDED = {
     "config.json": b'{"model_type": "llama"}',
     "tokenizer.json": b'{"model": {}}',
     "chat_template.jinja": b"",
+    "mask_embedding.pt": b"a drafter's",
     WEIGHTS: random.Random(0).randbytes(SIZE),
 }
 UNNEEDED = {

@@ -209,6 +209,16 @@ def test_a_trained_drafter_is_on_by_default_and_is_mostly_right(serve, tmp_path)
     assert accepted > 0.9 * checked > 0
 
 
+@pytest.mark.parametrize("name", ["qwen3_5-mtp", "qwen3-dflash", "qwen3-dspark"])
+def test_a_drafter_has_the_models_own_noise(serve, case_of, name):
+    """At this temperature, little else decides."""
+    case = case_of(name)
+    server = serve(case.model, *CPU, *flags_of(case))
+    server.complete([1], temperature=1000, seed=1, max_tokens=400, **FIELDS)
+    checked, accepted = drafts_of(server)
+    assert accepted > 0.9 * checked > 0
+
+
 def test_a_drafter_that_is_wrong_is_seldom_asked(serve, case_of):
     server = serve(case_of("qwen3_5-mtp").model, *CPU)
     server.complete([1], temperature=1e-3, presence_penalty=2, seed=1, max_tokens=400, **FIELDS)
@@ -265,6 +275,22 @@ def test_a_wrong_drafter_is_left_out_with_its_reason(serve, case_of, tmp_path, c
     assert drafts_of(server) == [0, 0]
 
 
+def test_a_drafter_that_nobody_asked_for_gives_way_to_the_context(nybble, serve, case_of):
+    model = case_of("qwen3_5-mtp").model
+    command = [nybble, "inspect", model, *CPU, "--no-speculation", "--json"]
+    plan = json.loads(subprocess.check_output(map(str, command)))["plan"]
+    just_enough = ["--kv-cache-memory-bytes", plan["cache_bytes"] * 512 // plan["cache_tokens"]]
+    assert "starting again as with --no-speculation" in serve(model, *CPU, *just_enough).log
+    assert "the cache holds only" in refusal(serve, model, *CPU, *just_enough, *drafting("mtp"))
+
+
+def test_the_smallest_steps_have_drafts(serve, case_of):
+    flags = ["--max-num-batched-tokens", 64, *drafting("mtp", prompt_lookup_max=0)]
+    server = serve(case_of("qwen3_5-mtp").model, *CPU, *flags)
+    server.complete([1], max_tokens=20, **FIELDS)
+    assert drafts_of(server)[0] > 20
+
+
 def test_a_damaged_mask_vector_is_named(serve, case_of, tmp_path):
     case = case_of("mimo_v2_flash-dflash")
     path = shutil.copytree(case.drafter, tmp_path / "drafter") / "mask_embedding.pt"
@@ -290,3 +316,10 @@ def test_bench_reports_steps_and_accepted_drafts(nybble, case_of):
         assert row["drafts_per_step"] == 3 and 0 <= row["accepted_drafts_per_step"] < 3
         each = row["steps_per_second"] * (1 + row["accepted_drafts_per_step"])
         assert row["tokens_per_second"] == pytest.approx(row["concurrency"] * each)
+
+
+def test_bench_runs_where_the_context_has_no_room_to_spare(nybble, case_of):
+    plan = ["--concurrency", 1, "--prefill", "none", "--context", 200, "--decode-tokens", 30]
+    command = [nybble, "bench", case_of("qwen3_5-mtp").model, *CPU, "--max-model-len", 280, *plan]
+    [row] = json.loads(subprocess.check_output(map(str, [*command, "--json"])))["decode"]
+    assert row["steps_per_second"] > 0

@@ -202,7 +202,17 @@ static bool open_folder(const Start *whole, Error *error)
     return ok;
 }
 
-Runtime *runtime_open(const RuntimeOptions *options, Error *error)
+/* Whether the start has failed while memory was divided, beside a drafter that nobody asked for.
+ * Ranks that are processes cannot start again. */
+static bool may_blame_drafter(const Start *whole)
+{
+    const Runtime *runtime = whole->runtime;
+    const Runtime *last = runtime_replica(runtime, runtime->replica_count - 1);
+    return runtime->speculation.source == DRAFTS_FROM_DEVICE && !last->pool &&
+           !whole->settings.drafts.is_asked_for && whole->options->launch.ranks == 0;
+}
+
+static Runtime *try_opening(const RuntimeOptions *options, bool *blames_drafter, Error *error)
 {
     atomic_bool abandoned = false;
     Start whole = {.options = options, .abandoned = &abandoned};
@@ -225,10 +235,26 @@ Runtime *runtime_open(const RuntimeOptions *options, Error *error)
         start_find_drafter(&whole);
     }
     if (!runtime->folder || !open_folder(&whole, error)) {
+        *blames_drafter = may_blame_drafter(&whole);
         runtime_close(runtime);
         return NULL;
     }
     return runtime;
+}
+
+Runtime *runtime_open(const RuntimeOptions *options, Error *error)
+{
+    bool blames_drafter = false;
+    Runtime *runtime = try_opening(options, &blames_drafter, error);
+    if (!blames_drafter) {
+        return runtime;
+    }
+    log_line(&options->log, LOG_WARNING,
+             "starting again as with --no-speculation, since beside the model's drafter, %s",
+             error->message);
+    RuntimeOptions without = *options;
+    without.no_speculation = true;
+    return try_opening(&without, &blames_drafter, error);
 }
 
 void runtime_close(Runtime *runtime)

@@ -60,12 +60,14 @@ static void plan_generated_rows(Scheduler *scheduler, Plan *plan)
     /* Each stream has one row set aside. Replays and drafts may use the others. */
     int limit = scheduler->limits.generated_rows;
     int streams = 0;
+    bool has_prompts = !TAILQ_EMPTY(&scheduler->waiting);
     Sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
         streams += can_decode(sequence);
+        has_prompts = has_prompts || sequence->planned < sequence->prompt_length;
     }
     int spare = MAX(limit - streams, 0);
-    int kept_for_prompts = MAX(limit + PAGE_TOKENS - scheduler->limits.rows, 0);
+    int kept_for_prompts = has_prompts ? MAX(limit + PAGE_TOKENS - scheduler->limits.rows, 0) : 0;
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
         if (!can_decode(sequence) || plan->counts.rows == limit) {
             continue;

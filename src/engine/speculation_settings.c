@@ -53,9 +53,12 @@ static void read_keys(const Config *config, DraftSettings *drafts)
     drafts->asked_for = config_int(config, "num_speculative_tokens", 0, 1, INT_MAX);
     speculation->most = MIN(drafts->asked_for, STEP_MAX_DRAFTS);
     speculation->is_pinned = !config_bool(config, "adaptive", true);
-    int longest = config_int(config, "prompt_lookup_max", USUAL_GRAM, 1, INT_MAX);
-    int shortest = config_int(config, "prompt_lookup_min", MIN(longest, USUAL_GRAM), 1, INT_MAX);
-    speculation->gram = MIN(shortest, REPEATS_MAX_GRAM);
+    if (speculation->source == DRAFTS_FROM_REPEATS) {
+        int longest = config_int(config, "prompt_lookup_max", USUAL_GRAM, 1, INT_MAX);
+        int shortest =
+            config_int(config, "prompt_lookup_min", MIN(longest, USUAL_GRAM), 1, INT_MAX);
+        speculation->gram = MIN(shortest, REPEATS_MAX_GRAM);
+    }
 }
 
 bool settings_read_drafts(const RuntimeOptions *options, DraftSettings *drafts, Error *error)

@@ -85,12 +85,16 @@ SHARED_INLINE bool sampling_within_top_p(const StepSample *sample, uint64_t mass
            (double)mass_above < (double)sample->top_p * (double)total_mass;
 }
 
-/* `position` is the sampled row's. */
+/* What a token's noise is made from. `position` is the sampled row's. */
+SHARED_INLINE uint64_t sampling_hash(const StepSample *sample, int32_t position, int32_t token)
+{
+    return random_at(sample->seed, ((uint64_t)(position + sample->lead) << 32) | (uint32_t)token);
+}
+
 SHARED_INLINE float sampling_score(const StepSample *sample, int32_t position, int32_t token,
                                    float log_weight)
 {
-    uint64_t place = (uint64_t)(position + sample->lead) << 32;
-    uint64_t hash = random_at(sample->seed, place | (uint32_t)token);
+    uint64_t hash = sampling_hash(sample, position, token);
     float uniform = ((float)(uint32_t)(hash >> 41) + 0.5F) * 0x1p-23F;
     return log_weight - logf(-logf(uniform));
 }

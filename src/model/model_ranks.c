@@ -60,6 +60,17 @@ static Digest join_identities(const Loaded *all, Split split)
     return identity;
 }
 
+static Digest digest_parameters(Digest digest, const Parameters *parameters)
+{
+    for (const Weight *weight = parameters->weights; weight; weight = weight->next) {
+        digest = digest_extend(digest, &weight->shape.format, sizeof weight->shape.format);
+    }
+    for (const Vector *vector = parameters->vectors; vector; vector = vector->next) {
+        digest = digest_extend(digest, &vector->whole, sizeof vector->whole);
+    }
+    return digest;
+}
+
 /* What ranks on different hosts can compare. The identity of their files differs even for copies.
  * But each reads every vector whole, and training leaves few of those as they were. */
 static Digest digest_recipe(const Model *model, const LoadOptions *options)
@@ -69,13 +80,9 @@ static Digest digest_recipe(const Model *model, const LoadOptions *options)
         description->blueprint.split.team, options->dummy,        options->fp8_cache,
         options->embeddings_on_host,       options->prefill_bits, model_drafts(model)};
     Digest digest = digest_extend((Digest){0}, choices, sizeof choices);
-    for (const Weight *weight = description->blueprint.parameters.weights; weight;
-         weight = weight->next) {
-        digest = digest_extend(digest, &weight->shape.format, sizeof weight->shape.format);
-    }
-    for (const Vector *vector = description->blueprint.parameters.vectors; vector;
-         vector = vector->next) {
-        digest = digest_extend(digest, &vector->whole, sizeof vector->whole);
+    digest = digest_parameters(digest, &description->blueprint.parameters);
+    if (model->drafter) {
+        digest = digest_parameters(digest, &model->drafter->blueprint.parameters);
     }
     return digest_extend(digest, description->config_text, strlen(description->config_text));
 }

@@ -33,6 +33,7 @@ static const char *const companion_patterns[] = {
     "tokenizer.json",          "tokenizer_config.json",
     "special_tokens_map.json", "chat_template.jinja",
     "chat_template.json",      "additional_chat_templates/*.jinja",
+    "mask_embedding.pt", /* of a drafter */
 };
 
 /* Without a tokenizer.json, these let the tokenizer say what the model has in its place. */

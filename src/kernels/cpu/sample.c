@@ -215,7 +215,7 @@ static inline __attribute__((always_inline)) void compete(Contest *contest, int3
     const StepSample *sample = &contest->sample;
     const float above_log_2 = 0.7F;
     float log_weight = sampling_log_weight(sample, value, contest->best_value);
-    uint64_t hash = random_at(sample->seed, ((uint64_t)contest->position << 32) | (uint32_t)token);
+    uint64_t hash = sampling_hash(sample, contest->position, token);
     float most_noise = (float)(__builtin_clzll(~hash | 1) + 1) * above_log_2;
     if (log_weight + most_noise > contest->winning_score) {
         float score = sampling_score(sample, contest->position, token, log_weight);

@@ -165,16 +165,19 @@ static bool await(Target *target, Condition *holds, void *context, Error *error)
 
 /* ---- Batches ---- */
 
-/* With drafts, enough that no stream ends in a timed step, nor lacks room for them. */
+/* With drafts, enough that no stream ends in a timed step, if the context and the pool allow. */
 static int answer_tokens(const Runtime *runtime, Batch batch)
 {
     int most = batch.timed_steps > 0 ? runtime->speculation.most : 0;
-    return batch_answer_tokens(batch) * (1 + most) + 2 * most;
+    int pages = runtime->page_count / DIVIDE_UP(batch.streams, runtime->replica_count);
+    int64_t room = MIN(runtime->max_model_len, (int64_t)pages * PAGE_TOKENS) - batch.prompt_tokens;
+    int64_t enough = (int64_t)batch_answer_tokens(batch) * (1 + most) + 2 * most;
+    return (int)MAX(MIN(enough, room), batch_answer_tokens(batch));
 }
 
 static bool check_part(const Target *target, const Runtime *runtime, Batch batch, Error *error)
 {
-    int64_t length = (int64_t)batch.prompt_tokens + answer_tokens(runtime, batch);
+    int64_t length = (int64_t)batch.prompt_tokens + batch_answer_tokens(batch);
     int64_t cached = batch.streams * ROUND_UP(length, PAGE_TOKENS);
     int64_t pool = (int64_t)runtime->page_count * PAGE_TOKENS;
     int positions = MIN(model_info(runtime->model)->max_positions, RUNTIME_MAX_MODEL_LEN);
@@ -264,7 +267,10 @@ static bool run_batch(Target *target, Batch batch, BenchRun *run, Error *error)
     bool ok = run_streams(local, streams, error);
     for (int i = 0; ok && i < target->runtime->replica_count; i++) {
         const BatchPart *part = &watch->parts[i];
-        assert(part->streams == 0 || part->full_steps >= batch_answer_tokens(batch) - 1);
+        bool is_timed = part->streams == 0 || part->full_steps >= batch_answer_tokens(batch) - 1;
+        assert(is_timed || target->runtime->speculation.most > 0);
+        ok = is_timed ||
+             obstacle_set(error, "drafts filled the context before all steps were timed");
     }
     *run = watch->run;
     run->prompt_tokens = batch.prompt_tokens;
