@@ -19,12 +19,6 @@ static Rows buffer(const BlockDrafter *block, int name)
     return block->drafter.buffers[name].rows;
 }
 
-static void project(const Pass *pass, const Weight *weight, Input input, Output output)
-{
-    LinearOp linear = weight_linear(weight, input, output);
-    pass->device->ops->linear(pass->device, &linear);
-}
-
 /* ---- The context ---- */
 
 /* Of Qwen's streams it takes the mixture that the next block reads. */
@@ -50,8 +44,8 @@ static void tap(const Drafter *drafter, const Pass *pass, int layer, Input next)
 static void store_context(const BlockDrafter *block, const Pass *pass)
 {
     const Blueprint *blueprint = &block->drafter.blueprint;
-    project(pass, block->context_projection, (Input){.rows = buffer(block, TAPPED)},
-            (Output){.rows = pass->residual});
+    drafter_project(pass, block->context_projection, (Input){.rows = buffer(block, TAPPED)},
+                    (Output){.rows = pass->residual});
     Input context = {pass->residual, vector_norm(block->context_norm)};
     for (int index = 0; index < blueprint->layer_count; index++) {
         forward_context(&blueprint->layers[index], pass, context);
@@ -86,7 +80,7 @@ static void run_convolved(const BlockDrafter *block, const Pass *pass, int index
     after.output = branch.output;
 
     drafter_place(pass, branch.input, before.input, 0);
-    project(pass, convolution->offsets, branch.input, (Output){.rows = before.offsets});
+    drafter_project(pass, convolution->offsets, branch.input, (Output){.rows = before.offsets});
     draft_ops(pass)->convolve(pass->device, &before);
     Branch inner = {.input = {.rows = before.output.rows}, .output = {.rows = after.input}};
     (half == 0 ? forward_mix : forward_feed)(layer, pass, inner);
@@ -132,7 +126,7 @@ static void select_candidates(const BlockDrafter *block, const Pass *pass)
         .candidates = block->candidates,
     };
     drafter_place(pass, (Input){.rows = buffer(block, NORMED)}, state, 0);
-    project(pass, block->gates, (Input){.rows = state}, (Output){.rows = select.gates});
+    drafter_project(pass, block->gates, (Input){.rows = state}, (Output){.rows = select.gates});
     draft_ops(pass)->select(pass->device, &select);
 }
 
@@ -140,7 +134,8 @@ static void add_markov_bias(const BlockDrafter *block, const Pass *pass)
 {
     Rows codes = pass_scratch(pass, 0, buffer(block, CODES).width);
     drafter_place(pass, (Input){.rows = buffer(block, CODES)}, codes, 0);
-    project(pass, block->code_logits, (Input){.rows = codes}, (Output){pass->logits, .add = true});
+    drafter_project(pass, block->code_logits, (Input){.rows = codes},
+                    (Output){pass->logits, .add = true});
 }
 
 static void rate(const BlockDrafter *block, const Pass *pass)
@@ -151,8 +146,8 @@ static void rate(const BlockDrafter *block, const Pass *pass)
     if (both.width > hidden) {
         drafter_place(pass, (Input){.rows = buffer(block, CODES)}, both, hidden);
     }
-    project(pass, block->confidence, (Input){.rows = both},
-            (Output){.rows = buffer(block, CONFIDENCES)});
+    drafter_project(pass, block->confidence, (Input){.rows = both},
+                    (Output){.rows = buffer(block, CONFIDENCES)});
 }
 
 /* Logging the token before each draft also lets the penalties see it. */

@@ -26,6 +26,12 @@ void drafter_free(Drafter *drafter, Device *device)
     }
 }
 
+void drafter_project(const Pass *pass, const Weight *weight, Input input, Output output)
+{
+    LinearOp linear = weight_linear(weight, input, output);
+    pass->device->ops->linear(pass->device, &linear);
+}
+
 void drafter_place(const Pass *pass, Input input, Rows output, int first_column)
 {
     PlaceOp place = {

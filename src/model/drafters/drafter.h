@@ -49,6 +49,8 @@ static inline const DraftOps *draft_ops(const Pass *pass)
     return pass->device->ops->drafting;
 }
 
+void drafter_project(const Pass *pass, const Weight *weight, Input input, Output output);
+
 /* Puts whole rows, with their norm, into some columns of others. */
 void drafter_place(const Pass *pass, Input input, Rows output, int first_column);
 

@@ -33,19 +33,13 @@ static Input state_after(const Mtp *mtp, const Pass *pass, Input last)
                                      : last;
 }
 
-static void project(const Pass *pass, const Weight *weight, Input input, Rows output)
-{
-    LinearOp linear = weight_linear(weight, input, (Output){.rows = output});
-    pass->device->ops->linear(pass->device, &linear);
-}
-
 static void join_side_by_side(const Mtp *mtp, const Pass *pass, Input embedding, Input state)
 {
     int hidden = pass->residual.width;
     Rows both = pass_scratch(pass, 0, 2 * hidden);
     drafter_place(pass, embedding, both, 0);
     drafter_place(pass, state, both, hidden);
-    project(pass, mtp->projection, (Input){.rows = both}, pass->residual);
+    drafter_project(pass, mtp->projection, (Input){.rows = both}, (Output){.rows = pass->residual});
 }
 
 static void join_each_stream(const Mtp *mtp, const Pass *pass, Input embedding, Input state)
@@ -53,11 +47,12 @@ static void join_each_stream(const Mtp *mtp, const Pass *pass, Input embedding, 
     int hidden = pass->residual.width;
     Rows embedded = mtp->drafter.buffers[EMBEDDED].rows;
     Rows stream = pass_scratch(pass, 0, hidden);
-    project(pass, mtp->embedding_projection, embedding, embedded);
+    drafter_project(pass, mtp->embedding_projection, embedding, (Output){.rows = embedded});
     for (int first = 0; first < state.rows.width; first += hidden) {
         PlaceOp take = {.input = state, .piece = {first, hidden}, .pieces = 1, .output = stream};
         draft_ops(pass)->place(pass->device, &take);
-        project(pass, mtp->projection, (Input){.rows = stream}, pass->residual);
+        drafter_project(pass, mtp->projection, (Input){.rows = stream},
+                        (Output){.rows = pass->residual});
         PlaceOp add = {
             .input = {.rows = pass->residual},
             .piece = {0, hidden},
