@@ -16,7 +16,7 @@ from support.tiny import ABSENT, CPU_FAMILIES, tiny_config, tiny_tensors
 
 CPU = ["--device", "cpu"]
 FLAGS = [*CPU, "--dtype", "float32", "--max-num-seqs", 1, "--threads", 1, "--max-model-len", 256]
-FLAGS += ["--kv-cache-memory-bytes", 2**25]
+FLAGS += ["--kv-cache-memory-bytes", 2**25, "--no-speculation"]
 PROMPT = prompt_with_ends(140)
 BLOCKS = fp8.Dialect((128, 128), "weight_scale_inv", "F32", fp4_dialects.BLOCK_FP8)
 

@@ -245,7 +245,7 @@ def test_inspect_plans_for_several_cards(nybble, pytestconfig):
 
 
 def test_ranks_on_gpus_are_refused(serve, tiny_model):
-    assert "add --device cpu" in refusal(serve, tiny_model(), "-tp", 2, "--device", "cuda")
+    assert "use --device cpu" in refusal(serve, tiny_model(), "-tp", 2, "--device", "cuda")
 
 
 def test_a_spread_must_divide_the_ranks(serve, tiny_model):

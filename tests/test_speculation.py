@@ -16,6 +16,7 @@ import pytest
 
 from support import drafters, thinking
 from support.server import refusal
+from support.sockets import wait_for
 from support.tensors import read_tensors
 from support.tiny import CPU_FAMILIES, FAMILIES, HYBRIDS, TOKENIZER_SIZE, write_model
 
@@ -54,8 +55,14 @@ def flags_of(case, **more):
     return drafting(case.method, **more, **({"model": str(case.drafter)} if case.drafter else {}))
 
 
+def metric(server, name):
+    return float(re.search(rf"^{name}\b\S* (\S+)", server.get("/metrics").text, re.M)[1])
+
+
 def counter(server, name):
-    return float(re.search(rf"^{name}_total\S* (\S+)", server.get("/metrics").text, re.M)[1])
+    """An answer arrives a moment before its last step is counted."""
+    wait_for(lambda: metric(server, "vllm:num_requests_running") == 0)
+    return metric(server, f"{name}_total")
 
 
 def drafts_of(server):

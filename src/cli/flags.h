@@ -44,15 +44,15 @@ typedef struct {
     Value value;
     const char *fallback; /* the default, as a user would type it */
     const char *alias;
-    const char *opposite; /* of a switch: its "no-" twin, where that is worth listing */
-    const char *variable; /* of the environment, which stands in for it */
-    bool takes_array;     /* its several values may come as one JSON array */
-    bool is_secret;       /* its value is never shown */
+    const char *opposite;    /* of a switch: its "no-" twin, where that is worth listing */
+    const char *variable;    /* of the environment, which stands in for it */
+    bool takes_array;        /* its several values may come as one JSON array */
+    bool is_secret;          /* its value is never shown */
+    bool is_never_shortened; /* which leaves its beginnings to another flag */
 
     /* For vLLM's flags that have no field here. */
     const Excuse *excuse;
     const char *met; /* the values that ask for what happens anyway, as "1|auto" or "true" */
-    bool is_never_shortened; /* which leaves its beginnings to another flag */
 } Flag;
 
 /* Values that vLLM takes for a flag that we have too. They leave it at its default. */

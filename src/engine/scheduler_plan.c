@@ -78,7 +78,7 @@ static void plan_generated_rows(Scheduler *scheduler, Plan *plan)
                                  MIN(first + most, sequence_ready_rows(sequence)));
         if (make_room(scheduler, sequence, end)) {
             spare -= end - first - 1;
-            int share = DIVIDE_UP(MAX(spare - kept_for_prompts, 0), streams);
+            int share = DIVIDE_UP(MAX(spare - kept_for_prompts, 0), MAX(streams, 1));
             Run run = describe_stream(scheduler, sequence, end - first, share);
             plan_add(plan, run);
             spare -= MAX(run.checked_drafts, run.wanted_drafts);

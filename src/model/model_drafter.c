@@ -64,9 +64,10 @@ static bool describe_shipped(Finding *finding, const Description *description,
         kind = choose_dummy(description->blueprint.drafters, options->drafter.method);
     }
     if (!kind) {
-        return error_set(error, ERROR_NOT_FOUND,
-                         "the model has no drafter of its own: name one as \"model\" in "
-                         "--speculative-config, or use the method ngram");
+        error_set(error, ERROR_NOT_FOUND,
+                  "the model has no drafter of its own: name one as \"model\" in "
+                  "--speculative-config, or use the method ngram");
+        return false;
     }
     Json *json = config_parse(description->config_text, error);
     if (!json) {
@@ -84,8 +85,9 @@ static bool find_and_load(Finding *finding, const Description *description,
 {
     Load *load = &finding->load;
     if (!load->device->ops->drafting) {
-        return error_set(error, ERROR_INVALID,
-                         "drafters have no GPU kernels so far: use the method ngram");
+        error_set(error, ERROR_INVALID,
+                  "drafters have no GPU kernels so far: use the method ngram");
+        return false;
     }
     if (is_apart(&load->options->drafter)
             ? !describe_apart(finding, &description->blueprint, error)

@@ -83,6 +83,7 @@ static bool read_vector(const Mapping *file, int count, float *values)
     for (size_t i = 0; i < COUNT_OF(STORAGES); i++) {
         StoredRows row = {STORAGES[i].format, .rows = 1, .columns = count, .values = data.bytes,
                           .global_scale = 1};
+        assert(!format_is_quantized(row.format));
         if (memmem(pickle.bytes, pickle.size, STORAGES[i].name, strlen(STORAGES[i].name)) &&
             data.size == format_value_bytes(row.format, count)) {
             bool are_finite = true;
