@@ -245,6 +245,7 @@ void cuda_copy(Device *device, const CopyOp *op);
 void cuda_lookup(Device *device, const LookupOp *op);
 void cuda_delta(Device *device, const DeltaOp *op);
 void cuda_mix(Device *device, const MixOp *op);
+void cuda_hyper(Device *device, const HyperOp *op);
 void cuda_inject(Device *device, const InjectOp *op);
 void cuda_embed(Device *device, const EmbedOp *op);
 void cuda_linear(Device *device, const LinearOp *op);

@@ -221,6 +221,7 @@ const Ops OPS = {
     .attention = cuda_attention,
     .delta = cuda_delta,
     .mix = cuda_mix,
+    .hyper = cuda_hyper,
     .inject = cuda_inject,
     .moe = cuda_moe,
     .sample = cuda_sample,
