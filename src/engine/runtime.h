@@ -56,6 +56,9 @@ typedef struct {
     bool no_speculation;
     bool embeddings_on_host;
     bool portable_kernels;
+    bool share_gpu;
+    bool disable_custom_all_reduce;
+    bool rank_alone;
     bool skip_text; /* token ids only: read no tokenizer and no template */
     Log log;
     EngineObserver observer;

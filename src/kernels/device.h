@@ -7,6 +7,7 @@
 
 #include "base/digest.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "kernels/group/launcher.h"
 #include "kernels/ops.h"
 
@@ -28,7 +29,12 @@ typedef struct {
      * and `card` counts groups of so many GPUs. */
     int ranks;
     double timeout; /* the seconds after which a rank is hung; 0 is the default */
-    Launch launch;  /* if it has ranks, they are processes */
+    /* If it has ranks, they are processes. A group fills in the rest for each rank's device. */
+    Launch launch;
+    bool shares_card;        /* a group's ranks all take one GPU, and `card` counts those */
+    bool avoids_peer_memory; /* GPUs do not write to each other's memory with our own kernels */
+    bool rank_alone;         /* for timing: only rank 0 runs, and gets its own bytes for others' */
+    Log log;                 /* hears how GPUs reach each other */
 } DeviceOptions;
 
 /* The ops of one step. `run` calls the same ops with the same arguments each time, and nothing else
@@ -93,6 +99,9 @@ typedef struct {
     void (*post_masks)(Device *device);
     /* Waits for the oldest step in flight. The result is valid until the next submit(). */
     bool (*wait)(Device *device, StepResult *result, Error *error);
+    /* After a failure: steps in flight stop waiting for other ranks and for masks, and end with
+     * garbage. Any thread may call it, and it does not block. NULL where submit() does the work. */
+    void (*give_up)(Device *device);
 
     /* NULL on a device whose ops take no Narrowing; see device_narrows(). */
     bool (*narrows)(Device *device, int bits, Error *error);
@@ -145,6 +154,10 @@ static inline uint32_t *device_mask(const Device *device, int number)
 {
     return device->masks + (size_t)(number - 1) * device->mask_words;
 }
+
+/* Sets what the driver and NCCL read from the environment, for ranks that share a GPU. It comes
+ * before any GPU is opened, and before other threads start. */
+void device_set_environment(const DeviceOptions *options);
 
 Device *device_open(const DeviceOptions *options, Error *error);
 

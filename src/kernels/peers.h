@@ -26,6 +26,9 @@ struct Peers {
     bool (*trade)(Peers *peers, const Trade trades[MAX_RANKS]);
     /* Says that this rank is not hung. False asks it to give up, as another has failed. */
     bool (*go_on)(Peers *peers);
+    /* Says whether this rank is now waiting for its device, and so perhaps for another rank. Unlike
+     * go_on(), it is no sign of progress. False means the same. */
+    bool (*await_device)(Peers *peers, bool is_waiting);
 };
 
 /* Takes NULL, for a device that is alone. */

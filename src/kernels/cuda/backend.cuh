@@ -69,6 +69,7 @@ struct Pass {
 struct Frame;
 struct Published;
 struct Courier;
+struct Link;
 
 /* Pinned memory for one step in flight. */
 struct Flight {
@@ -125,10 +126,13 @@ struct CudaDevice {
     bool has_wgmma;         /* and may use it */
     bool has_bulk_copy;     /* likewise */
     bool has_pool;          /* of memory, which some virtual GPUs lack */
+    int sharers;            /* the ranks that divide the card's memory; at least 1 */
+    Link *link;             /* NULL unless it is one of several ranks */
     Staging staging;
     Plan plan;
     Pass pass;
     bool measuring; /* ops only say how much workspace they take */
+    bool recording; /* launches go into a graph */
     Error failure;  /* ops return nothing, so the first refusal or failed launch waits here */
 };
 
@@ -252,3 +256,4 @@ void cuda_linear(Device *device, const LinearOp *op);
 void cuda_attention(Device *device, const AttentionOp *op);
 void cuda_moe(Device *device, const MoeOp *op);
 void cuda_sample(Device *device, const SampleOp *op);
+void cuda_exchange(Device *device, const ExchangeOp *op);

@@ -7,7 +7,7 @@
 
 #define LAUNCHER_MODULE "nybble-mpi.so"
 /* Its number goes up with any change to this header. */
-#define LAUNCHER_SYMBOL "nybble_launcher_1"
+#define LAUNCHER_SYMBOL "nybble_launcher_2"
 
 typedef struct {
     int rank;
@@ -24,7 +24,8 @@ typedef struct {
 /* One thread calls them all. */
 typedef struct {
     bool (*join)(Launch *launch, Error *error); /* a second call fails */
-    /* As in Peers. It fails with another rank's error, if one tells of any. */
+    /* As in Peers. It fails with another rank's error, if one tells of any. With no
+     * bytes for others, it only listens, and asks `patience` once. */
     bool (*trade)(const Trade trades[MAX_RANKS], Patience patience, Error *error);
     /* Tells all others, without waiting, of an error, or with NULL that this rank gets on. */
     void (*tell)(const Error *error);
