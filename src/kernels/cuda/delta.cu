@@ -3,7 +3,8 @@
  * A block takes one value head of one sequence, and keeps its matrix in registers: eight lanes
  * share four rows, so a product with a key or a query ends in three shuffles. The state is old, so
  * the block loads it and applies the pending rows that were kept before its input is ready. That
- * is the matrix which it stores. It then goes on through the step's rows, which stay pending. */
+ * is the matrix which it stores. It then goes on through the step's rows, which stay pending.
+ * Decays by channel lie like a key, so a thread has those of its own columns. */
 #include "kernels/cuda/delta.cuh"
 
 namespace
@@ -16,10 +17,11 @@ constexpr int ROWS = DELTA_WIDTH * ROW_LANES / THREADS; /* of the matrix, a thre
 constexpr int OCTETS = DELTA_WIDTH / 8 / ROW_LANES;     /* of a row, a thread */
 constexpr int HEAD_LANES = DELTA_WIDTH / 8;
 
+template <bool BY_CHANNEL>
 struct Shared {
     alignas(16) float inputs[RUN][3][DELTA_WIDTH]; /* by DeltaPart */
     float outputs[RUN][DELTA_WIDTH];
-    float decays[RUN];
+    alignas(16) float decays[RUN][BY_CHANNEL ? DELTA_WIDTH : 1];
     float strengths[RUN];
 };
 
@@ -66,13 +68,33 @@ struct Share {
             element = advance(element, decay, key.octets[i / 8].values[i % 8], correction);
         }
     }
+
+    /* With an update() whose decay is 1 after it, each element gets the bits of advance(). */
+    __device__ void fade(const Share &decays)
+    {
+#pragma unroll
+        for (int i = 0; i < OCTETS; i++) {
+            octets[i] = multiply_octets(octets[i], decays.octets[i]);
+        }
+    }
 };
+
+__device__ void fade_channels(Share (&matrix)[ROWS], const float *channel_decays)
+{
+    Share decays;
+    decays.load(channel_decays);
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+        matrix[row].fade(decays);
+    }
+}
 
 __device__ int value_of(int row)
 {
     return threadIdx.x / ROW_LANES * ROWS + row;
 }
 
+template <bool BY_CHANNEL>
 __device__ void load_matrix(Share (&matrix)[ROWS], const DeltaState *state, int position)
 {
     if (position > 0) {
@@ -84,14 +106,19 @@ __device__ void load_matrix(Share (&matrix)[ROWS], const DeltaState *state, int 
     for (int i = 0; i < rows_kept(state, position); i++) {
         Share key;
         key.load(state->keys[i]);
+        if constexpr (BY_CHANNEL) {
+            fade_channels(matrix, pending_decays(state, i));
+        }
+        float decay = BY_CHANNEL ? 1.0F : state->header.decays[i];
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
-            matrix[row].update(state->header.decays[i], key, state->corrections[i][value_of(row)]);
+            matrix[row].update(decay, key, state->corrections[i][value_of(row)]);
         }
     }
 }
 
 /* Each of these is read only after another load has come back, and is far from L2. */
+template <bool BY_CHANNEL>
 __device__ void prefetch_constants(const DeltaOp &op, const Lookback &first, int head,
                                    const DeltaState *state)
 {
@@ -109,16 +136,25 @@ __device__ void prefetch_constants(const DeltaOp &op, const Lookback &first, int
     } else if (threadIdx.x < 4 * WARP) {
         prefetch(state->keys[0], sizeof state->keys[0]);
         prefetch(state->corrections[0], sizeof state->corrections[0]);
+        if constexpr (BY_CHANNEL) {
+            prefetch(pending_decays(state, 0), 4 * DELTA_WIDTH);
+        }
     } else {
         prefetch(op.norm.weight, 4 * DELTA_WIDTH);
         prefetch(op.decay_rate + head / 4 * 4, 16);
-        prefetch(op.decay_bias + head / 4 * 4, 16);
+        if constexpr (BY_CHANNEL) {
+            prefetch(op.decay_bias + head * DELTA_WIDTH, 4 * DELTA_WIDTH);
+        } else {
+            prefetch(op.decay_bias + head / 4 * 4, 16);
+        }
     }
 }
 
 /* The first two warps make the head's queries, keys and values, sixteen lanes for each and sixteen
  * to spare. A run's rows have places of their own in the ring, so they go there at once. */
-__device__ void convolve_rows(const DeltaOp &op, const Lookback &first, int head, Shared &shared)
+template <bool BY_CHANNEL>
+__device__ void convolve_rows(const DeltaOp &op, const Lookback &first, int head,
+                              Shared<BY_CHANNEL> &shared)
 {
     bool spare = threadIdx.x / HEAD_LANES > DELTA_VALUE;
     int part = min(threadIdx.x / HEAD_LANES, DELTA_VALUE);
@@ -139,13 +175,34 @@ __device__ void convolve_rows(const DeltaOp &op, const Lookback &first, int head
     }
 }
 
-__device__ void run_row(Share (&matrix)[ROWS], DeltaState *state, Shared &shared, int i)
+/* A lane takes one row. */
+template <bool BY_CHANNEL>
+__device__ void weigh_row(const DeltaOp &op, int row, int head, Shared<BY_CHANNEL> &shared)
 {
+    if constexpr (!BY_CHANNEL) {
+        shared.decays[lane_index()][0] = expf(log_decay(op, row, head));
+    }
+    shared.strengths[lane_index()] = write_strength(op, row, head);
+}
+
+/* A thread takes eight channels of one row. */
+__device__ Octet decay_channels(const DeltaOp &op, int row, int head, int column)
+{
+    Octet times = load_octet(row_at(op.decay, row) + head * DELTA_WIDTH + column);
+    return ChannelDecays::load(op, head, column).of(op, times);
+}
+
+template <bool BY_CHANNEL>
+__device__ void run_row(Share (&matrix)[ROWS], DeltaState *state, Shared<BY_CHANNEL> &shared, int i)
+{
+    if constexpr (BY_CHANNEL) {
+        fade_channels(matrix, shared.decays[i]);
+    }
     Share key;
     Share query;
     key.load(shared.inputs[i][DELTA_KEY]);
     query.load(shared.inputs[i][DELTA_QUERY]);
-    float decay = shared.decays[i];
+    float decay = BY_CHANNEL ? 1.0F : shared.decays[i][0];
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
         float value = shared.inputs[i][DELTA_VALUE][value_of(row)];
@@ -160,19 +217,23 @@ __device__ void run_row(Share (&matrix)[ROWS], DeltaState *state, Shared &shared
     if (threadIdx.x < ROW_LANES) {
         key.store(state->keys[i]);
     }
-    if (threadIdx.x == 0) {
+    if constexpr (BY_CHANNEL) {
+        if (threadIdx.x < DELTA_WIDTH) {
+            pending_decays(state, i)[threadIdx.x] = shared.decays[i][threadIdx.x];
+        }
+    } else if (threadIdx.x == 0) {
         state->header.decays[i] = decay;
     }
 }
 
 /* The grid is (value heads, rows). The block of a run's first row does the whole run. With fewer
  * RESIDENT blocks on a multiprocessor, each has the registers to run faster. */
-template <int RESIDENT>
+template <bool BY_CHANNEL, int RESIDENT>
 __global__ void __launch_bounds__(THREADS, RESIDENT)
     delta_kernel(const __grid_constant__ DeltaOp op, const __grid_constant__ History history,
                  const Step *step)
 {
-    __shared__ Shared shared;
+    __shared__ Shared<BY_CHANNEL> shared;
     int head = blockIdx.x;
     bool present = blockIdx.y < step->counts.generated_rows;
     Lookback first(history, step, present ? blockIdx.y : 0);
@@ -181,10 +242,10 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
         return;
     }
     int count = first.sequence.row_count;
-    DeltaState *state = delta_state(op, first.sequence.slot, head);
-    prefetch_constants(op, first, head, state);
+    DeltaState *state = delta_state(op, first.sequence.slot, head, BY_CHANNEL);
+    prefetch_constants<BY_CHANNEL>(op, first, head, state);
     Share matrix[ROWS] = {};
-    load_matrix(matrix, state, first.position);
+    load_matrix<BY_CHANNEL>(matrix, state, first.position);
 
     /* The last four warps finish the rows, sixteen lanes each. */
     int finished = threadIdx.x / HEAD_LANES - (THREADS / HEAD_LANES - RUN);
@@ -197,10 +258,13 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
         wait_for_input();
         if (finished >= 0) {
             gate = load_octet(row_at(op.gate, finished_row) + head * DELTA_WIDTH + column);
+            if constexpr (BY_CHANNEL) {
+                store_octet(&shared.decays[finished][column],
+                            decay_channels(op, finished_row, head, column));
+            }
         }
         if (warp_index() == 2 && lane_index() < count) {
-            shared.decays[lane_index()] = expf(log_decay(op, first.row + lane_index(), head));
-            shared.strengths[lane_index()] = write_strength(op, first.row + lane_index(), head);
+            weigh_row(op, first.row + lane_index(), head, shared);
         }
     }
 #pragma unroll
@@ -227,27 +291,44 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
 }
 
+template <bool BY_CHANNEL>
+void delta_generated(CudaDevice *gpu, const DeltaOp &op)
+{
+    assert(delta_head_bytes(op.shape) ==
+           (BY_CHANNEL ? sizeof(DeltaChannelState) : sizeof(DeltaState)));
+    int rows = gpu->pass.generated.capacity;
+    bool few = op.shape.value_heads * rows <= gpu->multiprocessors;
+    launch(gpu, few ? delta_kernel<BY_CHANNEL, 1> : delta_kernel<BY_CHANNEL, 2>,
+           {dim3(op.shape.value_heads, rows), THREADS, 0}, op, delta_history(op), gpu->pass.step);
+}
+
+bool check_shape(const DeltaShape &shape, Error *error)
+{
+    if (shape.key_width != DELTA_WIDTH || shape.value_width != DELTA_WIDTH ||
+        shape.taps != DELTA_TAPS) {
+        return error_set(
+            error, ERROR_INVALID,
+            "the GPU takes linear attention with heads of %d by %d and a convolution of %d, "
+            "and this model has %d by %d and %d: use --device cpu",
+            DELTA_WIDTH, DELTA_WIDTH, DELTA_TAPS, shape.key_width, shape.value_width, shape.taps);
+    }
+    return !shape.decays_by_channel || shape.key_heads == shape.value_heads ||
+           error_set(error, ERROR_INVALID,
+                     "the GPU takes decays by channel only with a key head for each value head, "
+                     "and this model has %d for %d: use --device cpu",
+                     shape.key_heads, shape.value_heads);
+}
+
 } // namespace
 
 void cuda_delta(Device *device, const DeltaOp *op)
 {
     CudaDevice *gpu = cuda_device(device);
-    const DeltaShape &shape = op->shape;
-    if (shape.key_width != DELTA_WIDTH || shape.value_width != DELTA_WIDTH ||
-        shape.taps != DELTA_TAPS) {
-        error_set(&gpu->failure, ERROR_INVALID,
-                  "the GPU takes linear attention with heads of %d by %d and a convolution of %d, "
-                  "and this model has %d by %d and %d: use --device cpu",
-                  DELTA_WIDTH, DELTA_WIDTH, DELTA_TAPS, shape.key_width, shape.value_width,
-                  shape.taps);
+    if (!check_shape(op->shape, &gpu->failure)) {
         return;
     }
-    assert(sizeof(DeltaState) == delta_head_bytes(shape));
     if (gpu->pass.generated.capacity > 0) {
-        dim3 blocks(shape.value_heads, gpu->pass.generated.capacity);
-        bool few = shape.value_heads * gpu->pass.generated.capacity <= gpu->multiprocessors;
-        launch(gpu, few ? delta_kernel<1> : delta_kernel<2>, {blocks, THREADS, 0}, *op,
-               delta_history(*op), gpu->pass.step);
+        (op->shape.decays_by_channel ? delta_generated<true> : delta_generated<false>)(gpu, *op);
     }
     if (gpu->pass.prompt.capacity > 0) {
         delta_prompt(gpu, *op);

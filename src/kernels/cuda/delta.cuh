@@ -16,11 +16,25 @@ struct DeltaState {
     float corrections[STEP_MAX_GENERATED_RUN][DELTA_WIDTH];
 };
 
+struct DeltaChannelState : DeltaState {
+    float decays[STEP_MAX_GENERATED_RUN][DELTA_WIDTH];
+};
+
 void delta_prompt(CudaDevice *gpu, const DeltaOp &op);
 
-__device__ inline DeltaState *delta_state(const DeltaOp &op, int slot, int head)
+__device__ inline DeltaState *delta_state(const DeltaOp &op, int slot, int head, bool by_channel)
 {
-    return reinterpret_cast<DeltaState *>(slot_state_at(op.state, slot)) + head;
+    char *heads = slot_state_at(op.state, slot);
+    if (by_channel) {
+        return reinterpret_cast<DeltaChannelState *>(heads) + head;
+    }
+    return reinterpret_cast<DeltaState *>(heads) + head;
+}
+
+/* Of a pending row, if they are by channel. */
+__device__ inline float *pending_decays(const DeltaState *state, int row)
+{
+    return static_cast<DeltaChannelState *>(const_cast<DeltaState *>(state))->decays[row];
 }
 
 /* How many of its pending rows a run that starts at `position` keeps. */
@@ -93,12 +107,49 @@ struct Convolver {
     }
 };
 
+__device__ inline float free_log_decay(float rate, float time)
+{
+    return rate * (fmaxf(time, 0.0F) + log1pf(expf(-fabsf(time))));
+}
+
+__device__ inline float floored_log_decay(float floor, float rate, float time)
+{
+    return floor * sigmoid(-rate * time);
+}
+
+/* Of a head that has one decay. */
 __device__ inline float log_decay(const DeltaOp &op, int row, int head)
 {
-    float value = __bfloat162float(row_at(op.decay, row)[head]) + op.decay_bias[head];
-    float softplus = fmaxf(value, 0.0F) + log1pf(expf(-fabsf(value)));
-    return op.decay_rate[head] * softplus;
+    float time = __bfloat162float(row_at(op.decay, row)[head]) + op.decay_bias[head];
+    float rate = op.decay_rate[head];
+    return op.decay_floor < 0.0F ? floored_log_decay(op.decay_floor, rate, time)
+                                 : free_log_decay(rate, time);
 }
+
+/* The decays of eight channels of a head. */
+struct ChannelDecays {
+    Octet bias;
+    float rate;
+
+    __device__ static ChannelDecays load(const DeltaOp &op, int head, int column)
+    {
+        return {load_octet(op.decay_bias + head * DELTA_WIDTH + column), op.decay_rate[head]};
+    }
+
+    __device__ Octet of(const DeltaOp &op, Octet times) const
+    {
+        add_scaled(times, bias, 1.0F);
+        Octet logs;
+        if (op.decay_floor < 0.0F) {
+            logs = map_octet(
+                times, [&](float time) { return floored_log_decay(op.decay_floor, rate, time); });
+        } else {
+            logs = map_octet(times, [&](float time) { return free_log_decay(rate, time); });
+        }
+        return map_octet(logs,
+                         [](float log) { return fast_exp2(log * static_cast<float>(M_LOG2E)); });
+    }
+};
 
 __device__ inline float write_strength(const DeltaOp &op, int row, int head)
 {

@@ -51,6 +51,14 @@ static const DeltaCase cases[] = {
     {CHECK_SMALL, {1, 1, 128, 128, 4, true}, SIGMOID | FLOORED, &contexts_brief_turns},
     {CHECK_MEDIUM, {2, 2, 128, 128, 4, true}, APART | STRONG, &contexts_turns},
     {CHECK_LARGE, {3, 3, 128, 128, 4, true}, SIGMOID | APART | FLOORED, &contexts_long_turns},
+    {CHECK_MEDIUM, {1, 2, 128, 128, .taps = 4}, FLOORED, &contexts_brief_turns},
+    {CHECK_MEDIUM, {1, 1, 128, 128, 4, true}, WEAK | CORRELATED, &contexts_long_turns},
+    {CHECK_LARGE, {1, 1, 128, 128, 4, true}, FLOORED | CORRELATED, &contexts_long_turns},
+    {CHECK_LARGE, {1, 1, 128, 128, 4, true}, FLOORED | STRONG, &contexts_long_turns},
+    {CHECK_HUGE, {5, 5, 128, 128, 4, true}, 0, &contexts_edges},
+    {CHECK_HUGE, {2, 2, 128, 128, 4, true}, FLOORED, &contexts_crowd},
+    {CHECK_HUGE, {1, 1, 128, 128, 4, true}, FLOORED, &contexts_thousands},
+    {CHECK_HUGE, {64, 64, 128, 128, 4, true}, SIGMOID | APART | FLOORED, &contexts_brief_turns},
 };
 
 static bool describe(Trial *trial, int index)
@@ -65,7 +73,6 @@ static bool describe(Trial *trial, int index)
                   recipe->shape.key_heads);
     if (recipe->shape.decays_by_channel) {
         buffer_append_text(&trial->name, " by channel");
-        trial->lacks_gpu_kernels = true;
     }
     trial_name_features(trial, recipe->features, feature_names);
     buffer_printf(&trial->name, ", %s", recipe->contexts->name);
@@ -180,9 +187,11 @@ static void build(Trial *trial)
         memcpy(weights, weights + key_columns, key_columns * sizeof *weights);
     }
     trial->vectors[DECAY_RATE] = make_decay_rates(trial, recipe);
-    /* Under a floor, channels then remember from less than one position to hundreds. */
+    /* Under a floor, channels then remember from less than one position to hundreds; or if they are
+     * strong, many stay near the floor. */
+    float floored_bias = recipe->features & STRONG ? 2.0F : -5.0F;
     trial->vectors[DECAY_BIAS] = recipe->features & FLOORED
-                                     ? trial_vector(trial, layout.decays, -5.0F, 5.0F)
+                                     ? trial_vector(trial, layout.decays, floored_bias, 5.0F)
                                      : trial_vector(trial, layout.decays, 0.0F, 1.5F);
     trial->vectors[NORM_WEIGHT] = trial_norm(trial, shape.value_width);
 
