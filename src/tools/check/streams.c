@@ -165,15 +165,22 @@ typedef struct {
     Format format;
     int parts; /* of the projection: 3, 1 that only reads, or 0 */
     int rounds;
+    int stride; /* for trial_skip_rows() */
+    bool skips_norm;
 } HyperCase;
 
 static const HyperCase hyper_cases[] = {
-    {CHECK_SMALL, {4, 64, FOLD_UPDATE}, FORMAT_F32, 3, 20},
-    {CHECK_MEDIUM, {4, 128, FOLD_START}, FORMAT_BF16, 3, 2},
-    {CHECK_MEDIUM, {3, 192, FOLD_UPDATE}, FORMAT_BF16, 3, 1},
-    {CHECK_MEDIUM, {4, 64, FOLD_UPDATE}, FORMAT_F32, 1, 20},
-    {CHECK_MEDIUM, {2, 64, FOLD_UPDATE}, FORMAT_F32, 0, 20},
-    {CHECK_LARGE, {4, 1024, FOLD_UPDATE}, FORMAT_BF16, 3, 20},
+    {CHECK_SMALL, {4, 64, FOLD_UPDATE}, FORMAT_F32, 3, .rounds = 20},
+    {CHECK_MEDIUM, {4, 128, FOLD_START}, FORMAT_BF16, 3, .rounds = 2},
+    {CHECK_MEDIUM, {3, 192, FOLD_UPDATE}, FORMAT_BF16, 3, .rounds = 1},
+    {CHECK_MEDIUM, {2, 320, FOLD_NOTHING}, FORMAT_F16, 3, .rounds = 3},
+    {CHECK_MEDIUM, {4, 64, FOLD_UPDATE}, FORMAT_F32, .parts = 1},
+    {CHECK_MEDIUM, {3, 64, FOLD_NOTHING}, FORMAT_BF16, 1, .skips_norm = true},
+    {CHECK_MEDIUM, {2, 64, FOLD_UPDATE}, FORMAT_F32, .parts = 0},
+    {CHECK_MEDIUM, {4, 64, FOLD_NOTHING}, FORMAT_F32, 0, .skips_norm = true},
+    {CHECK_LARGE, {4, 1024, FOLD_UPDATE}, FORMAT_BF16, 3, .rounds = 20},
+    {CHECK_HUGE, {4, 4096, FOLD_UPDATE}, FORMAT_F32, 3, 20, .stride = 5},
+    {CHECK_HUGE, {2, 7168, FOLD_UPDATE}, FORMAT_BF16, 3, 20, .stride = 11},
 };
 
 static bool describe_hyper(Trial *trial, int index)
@@ -184,13 +191,13 @@ static bool describe_hyper(Trial *trial, int index)
     const HyperCase *recipe = &hyper_cases[index];
     trial->recipe = recipe;
     trial->size = recipe->size;
-    trial->lacks_gpu_kernels = true;
     name_streams(trial, "hyper", recipe->streams);
     if (recipe->parts == 3) {
         buffer_printf(&trial->name, ", %s, %d rounds", format_name(recipe->format), recipe->rounds);
     } else {
         buffer_append_text(&trial->name, recipe->parts == 1 ? ", last" : ", mean");
     }
+    buffer_append_text(&trial->name, recipe->skips_norm ? ", no norm" : "");
     return true;
 }
 
@@ -209,6 +216,9 @@ static void run_hyper(Device *device, const void *context)
         .norm = trial_norm_of(operands, MIX_NORM),
         .output = operands->outputs[MIXED],
     };
+    if (recipe->skips_norm) {
+        op.norm.weight = NULL;
+    }
     device->ops->hyper(device, &op);
 }
 
@@ -217,6 +227,7 @@ static void build_hyper(Trial *trial)
     const HyperCase *recipe = trial->recipe;
     StreamsShape shape = recipe->streams;
     trial_set_mixed_steps(trial);
+    trial_skip_rows(trial, recipe->stride);
     fill_streams(trial, shape, true);
     trial->outputs[MIXED].width = shape.width;
     trial->outputs[MIXING] = (TrialRows){"rows of mixing", HYPER_MIXING_WIDTH, .float32 = true};
