@@ -11,10 +11,11 @@ constexpr int THREADS = 256;
 /* A block takes one row. Its vectors are counted through the queries, the keys and the values. */
 template <typename Cache>
 __global__ void __launch_bounds__(THREADS)
-    cache_kernel(const __grid_constant__ AttentionOp op, const Step *step, RowRange range)
+    cache_kernel(const __grid_constant__ AttentionOp op, const Step *step, RowRange range,
+                 Columns window_rows)
 {
     constexpr int WIDTH = Cache::WIDTH;
-    constexpr int CHUNKS = WIDTH / 8;
+    constexpr int LANES = HeadRotator<WIDTH>::LANES;
     __shared__ float2 turns[WIDTH / 2];
     int row = range.first + blockIdx.x;
     if (row >= *range.end) {
@@ -30,35 +31,70 @@ __global__ void __launch_bounds__(THREADS)
     __syncthreads();
     wait_for_input();
 
-    int chunk = threadIdx.x % CHUNKS;
+    int octet = threadIdx.x % LANES;
     int vectors = op.shape.heads + 2 * op.shape.kv_heads;
-    for (int first = 0; first < vectors; first += THREADS / CHUNKS) {
-        int index = first + threadIdx.x / CHUNKS;
+    for (int first = 0; first < vectors; first += THREADS / LANES) {
+        int index = first + threadIdx.x / LANES;
         bool is_query = index < op.shape.heads;
-        int side = (index - op.shape.heads) / op.shape.kv_heads;
-        int kv_head = (index - op.shape.heads) % op.shape.kv_heads;
+        int side = index < op.shape.heads + op.shape.kv_heads ? KEYS : VALUES;
+        int kv_head = index - op.shape.heads - side * op.shape.kv_heads;
+        bool present = index < vectors && octet < Cache::octets(side);
         uint4 *vector = is_query ? query_vector<WIDTH>(op, row, index)
-                                 : fresh_vector<WIDTH>(op, row, kv_head, side);
-        uint4 raw = index < vectors ? vector[chunk] : uint4{};
+                                 : fresh_vector<Cache>(op, row, kv_head, side);
+        uint4 raw = present ? vector[octet] : uint4{};
         uint4 rotated = rotator.apply(raw, !is_query, turns);
-        if (is_query) {
-            vector[chunk] = rotated;
-        } else if (index < vectors) {
-            uint4 *cached = Cache::vectors(op, page, kv_head, side);
-            Cache::store(
-                &cached[position % PAGE_TOKENS * Cache::CHUNKS + chunk / Cache::CHUNK_OCTETS],
-                chunk, side == KEYS ? rotated : raw, Cache::scale(op, side));
+        if (present && is_query) {
+            vector[octet] = rotated;
+        } else if (present) {
+            uint4 *cached = op.window > 0 ? reinterpret_cast<uint4 *>(row_at(window_rows, row)) +
+                                                Cache::in_row(op, kv_head, side)
+                                          : Cache::vectors(op, page, kv_head, side) +
+                                                position % PAGE_TOKENS * Cache::chunks(side);
+            Cache::store(cached + octet / Cache::CHUNK_OCTETS, octet, side == KEYS ? rotated : raw,
+                         Cache::scale(op, side));
         }
     }
 }
 
+bool refuse(const char *what, Error *error)
+{
+    return error_set(error, ERROR_INVALID, "the GPU has no kernels for %s: use --device cpu", what);
+}
+
+bool check_heads(const AttentionOp &op, Error *error)
+{
+    if (!with_cache(op, [](auto) {}) || op.rope.width % 16 != 0) {
+        return error_set(error, ERROR_INVALID,
+                         "the GPU takes a head_dim of 64, 128 or 256, or of 192 with values of "
+                         "128, rotated in a multiple of 16 channels, and this model has %d with "
+                         "values of %d and %d rotated: use --device cpu",
+                         op.shape.head_width, op.shape.value_width, op.rope.width);
+    }
+    if ((op.rope.trailing && op.rope.width > 0) || op.pooled.shape.ratio > 0) {
+        return refuse("trailing RoPE or pooled rows without a latent", error);
+    }
+    const Indexer &indexer = op.indexer;
+    bool is_plain = indexer.heads <= PLAIN_INDEX_HEADS && !indexer.weights.data &&
+                    !indexer.keys.shape.gated && !indexer.keys.shape.overlaps &&
+                    !indexer.keys.value_norm.norm.weight;
+    if (indexer.heads > 0 &&
+        (!is_plain || op.window > 0 || op.shape.head_width != op.shape.value_width)) {
+        return refuse("this kind of indexer without a latent", error);
+    }
+    return true;
+}
+
+bool check_latent(const AttentionOp &op, Error *error)
+{
+    return refuse("a latent", error);
+}
+
 bool check_shape(const AttentionOp &op, Error *error)
 {
-    if (!with_head_width(op, [](auto) {}) || op.rope.width % 16 != 0) {
+    if (is_spread(&op.spread)) {
         return error_set(error, ERROR_INVALID,
-                         "the GPU takes a head_dim of 64, 128 or 256, rotated in a multiple of 16 "
-                         "channels, and this model has %d with %d rotated: use --device cpu",
-                         op.shape.head_width, op.rope.width);
+                         "GPUs cannot spread a cache over ranks: leave out "
+                         "--decode-context-parallel-size");
     }
     if (op.indexer.heads > 0 && op.indexer.keys.shape.width != INDEX_WIDTH) {
         return error_set(error, ERROR_INVALID,
@@ -66,34 +102,83 @@ bool check_shape(const AttentionOp &op, Error *error)
                          "--device cpu",
                          INDEX_WIDTH, op.indexer.keys.shape.width);
     }
-    return true;
+    return attention_is_latent(op.shape) ? check_latent(op, error) : check_heads(op, error);
+}
+
+void store_only(CudaDevice *gpu, const AttentionOp &op)
+{
+    Scratch scratch = {gpu};
+    History window = describe_window(&scratch, op);
+    fill_cache(gpu, op, window, gpu->pass.all);
+    if (op.window > 0) {
+        remember_rows(gpu, {{window}}, gpu->pass.all);
+    } else if (op.indexer.heads > 0) {
+        pool_index_keys(gpu, op);
+        remember_rows(gpu, {{plain_index_history(op)}}, gpu->pass.all);
+    }
+}
+
+void attend_dense(CudaDevice *gpu, const AttentionOp &op)
+{
+    if (gpu->pass.generated.capacity > 0) {
+        attend_generated(gpu, op);
+    }
+    if (gpu->pass.prompt.capacity == 0) {
+        return;
+    }
+    Scratch scratch = {gpu};
+    History window = describe_window(&scratch, op);
+    fill_cache(gpu, op, window, gpu->pass.prompt);
+    if (op.window > 0) {
+        attend_prompt(gpu, op, window);
+        remember_rows(gpu, {{window}}, gpu->pass.prompt);
+    } else if (gpu->has_wgmma) {
+        attend_hopper(gpu, op);
+    } else {
+        attend_prompt(gpu, op, window);
+    }
 }
 
 } // namespace
 
-void fill_cache(CudaDevice *gpu, const AttentionOp &op, RowRange range)
+History describe_window(Scratch *scratch, const AttentionOp &op)
+{
+    if (op.window == 0) {
+        return {};
+    }
+    /* A History counts in 16 bits, whatever they hold. */
+    int width = attention_cached_width(op.shape) / (op.cache_scales.key > 0 ? 2 : 1);
+    History window = {{nullptr, width}, width, op.window - 1, op.window_ring};
+    if (scratch) {
+        window.rows.data = scratch->take<Bf16>(size_t(width) * scratch->gpu->pass.all.capacity);
+    }
+    return window;
+}
+
+void fill_cache(CudaDevice *gpu, const AttentionOp &op, const History &window, RowRange range)
 {
     with_cache(op, [&](auto cache) {
         launch(gpu, cache_kernel<decltype(cache)>, {dim3(range.capacity), THREADS, 0}, op,
-               gpu->pass.step, range);
+               gpu->pass.step, range, window.rows);
     });
 }
 
-void cuda_attention(Device *device, const AttentionOp *op)
+void cuda_attention(Device *device, const AttentionOp *described)
 {
     CudaDevice *gpu = cuda_device(device);
-    if (!check_shape(*op, &gpu->failure) || gpu->pass.all.capacity == 0) {
+    if (!check_shape(*described, &gpu->failure) || gpu->pass.all.capacity == 0) {
         return;
     }
-    if (op->indexer.heads > 0) {
-        attend_sparse(gpu, *op);
-        return;
-    }
-    if (gpu->pass.generated.capacity > 0) {
-        attend_generated(gpu, *op);
-    }
-    if (gpu->pass.prompt.capacity > 0) {
-        fill_cache(gpu, *op, gpu->pass.prompt);
-        (gpu->has_wgmma ? attend_hopper : attend_prompt)(gpu, *op);
+    /* It costs nothing to scale the output instead of each value. FP8 codes come out the same. */
+    AttentionOp op = *described;
+    op.value_scale = factor_or_one(op.value_scale);
+    op.cache_scales.value /= op.value_scale;
+
+    if (op.stores_only) {
+        store_only(gpu, op);
+    } else if (op.indexer.heads > 0) {
+        attend_sparse(gpu, op);
+    } else {
+        attend_dense(gpu, op);
     }
 }

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "kernels/cuda/attention_cache.cuh"
+#include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/rope.cuh"
 
 enum {
@@ -14,40 +15,70 @@ enum {
 };
 
 void attend_generated(CudaDevice *gpu, const AttentionOp &op);
-void attend_prompt(CudaDevice *gpu, const AttentionOp &op);
+void attend_prompt(CudaDevice *gpu, const AttentionOp &op, const History &window);
 void attend_hopper(CudaDevice *gpu, const AttentionOp &op);
 void attend_sparse(CudaDevice *gpu, const AttentionOp &op);
+void attend_latent(CudaDevice *gpu, const AttentionOp &op);
 
-/* Rotates the rows' queries in place, and puts their keys and values into the cache. */
-void fill_cache(CudaDevice *gpu, const AttentionOp &op, RowRange range);
+/* A run of prompt rows may be longer than a window's ring. So its keys and values wait in scratch
+ * memory, as the ring will have them, until all have attended. This has no width if the op has no
+ * window, and no rows if `scratch` is NULL. */
+History describe_window(Scratch *scratch, const AttentionOp &op);
 
-/* Calls `run` with the head's width as a compile-time constant. False if no kernel has it. */
-template <typename Run>
-bool with_head_width(const AttentionOp &op, Run run)
+/* Rotates the rows' queries in place, and puts their keys and values into the cache, or into the
+ * rows of a window. */
+void fill_cache(CudaDevice *gpu, const AttentionOp &op, const History &window, RowRange range);
+
+template <int WIDTH, int VALUE_WIDTH, typename Run>
+bool with_cache_of(const AttentionOp &op, Run run)
 {
-    if (op.shape.head_width == 64) {
-        run(std::integral_constant<int, 64>());
-    } else if (op.shape.head_width == 128) {
-        run(std::integral_constant<int, 128>());
-    } else if (op.shape.head_width == 256) {
-        run(std::integral_constant<int, 256>());
-    } else {
+    if (op.shape.head_width != WIDTH || op.shape.value_width != VALUE_WIDTH) {
         return false;
+    }
+    if (op.cache_scales.key > 0) {
+        run(KvCache<WIDTH, VALUE_WIDTH, FORMAT_E4M3>());
+    } else {
+        run(KvCache<WIDTH, VALUE_WIDTH, FORMAT_BF16>());
     }
     return true;
 }
 
-/* Calls `run` with the op's KvCache. */
+/* These two call `run` with the op's KvCache, and are false if they know of none. This one knows
+ * those whose keys and values are equally wide. */
 template <typename Run>
-void with_cache(const AttentionOp &op, Run run)
+bool with_even_cache(const AttentionOp &op, Run run)
 {
-    with_head_width(op, [&](auto width) {
-        if (op.cache_scales.key > 0) {
-            run(KvCache<decltype(width)::value, FORMAT_E4M3>());
-        } else {
-            run(KvCache<decltype(width)::value, FORMAT_BF16>());
-        }
-    });
+    return with_cache_of<64, 64>(op, run) || with_cache_of<128, 128>(op, run) ||
+           with_cache_of<256, 256>(op, run);
+}
+
+template <typename Run>
+bool with_cache(const AttentionOp &op, Run run)
+{
+    return with_even_cache(op, run) || with_cache_of<192, 128>(op, run);
+}
+
+/* A softmax over some of the keys, for each [row][head][split]. */
+struct Partials {
+    float *sums;    /* as wide as a value */
+    float2 *scales; /* the highest score, and the total weight */
+};
+
+/* How many keys a row attends to, not counting pooled rows. */
+__device__ inline int list_length(const AttentionOp &op, const Step *step, int row)
+{
+    if (op.indexer.heads == 0 || op.window > 0) {
+        return attention_reach(&op, step, row).count;
+    }
+    int positions = step_rows(step)[row].position + 1;
+    return min(positions / INDEX_GROUP, op.indexer.budget) * INDEX_GROUP + positions % INDEX_GROUP;
+}
+
+/* As a power of two. Its weight joins a softmax's total last. If that overflows, the output is 0,
+ * as it should be. */
+__device__ inline float sink_score(const AttentionOp &op, int head)
+{
+    return op.sinks ? op.sinks[head] * static_cast<float>(M_LOG2E) : -INFINITY;
 }
 
 __host__ __device__ inline int heads_sharing(const AttentionOp &op)
@@ -61,15 +92,15 @@ __device__ inline uint4 *query_vector(const AttentionOp &op, int row, int head)
     return reinterpret_cast<uint4 *>(row_at<Bf16>(op.qkv, row) + (head << op.gated) * WIDTH);
 }
 
-template <int WIDTH>
+template <typename Cache>
 __device__ inline uint4 *fresh_vector(const AttentionOp &op, int row, int kv_head, int side)
 {
-    return query_vector<WIDTH>(op, row, op.shape.heads) +
-           (side * op.shape.kv_heads + kv_head) * (WIDTH / 8);
+    return query_vector<Cache::WIDTH>(op, row, op.shape.heads) +
+           Cache::in_row(op, kv_head, side) * Cache::CHUNK_OCTETS;
 }
 
 /* What two neighbouring columns of a head's output are multiplied by. */
-template <int WIDTH>
+template <int WIDTH> /* of a query */
 __device__ inline float2 output_gates(const AttentionOp &op, int row, int head, int column)
 {
     if (!op.gated) {
@@ -80,7 +111,7 @@ __device__ inline float2 output_gates(const AttentionOp &op, int row, int head, 
     return make_float2(sigmoid(gates.x), sigmoid(gates.y));
 }
 
-template <int WIDTH>
+template <int WIDTH> /* of a value */
 __device__ inline uint32_t *output_pair(const AttentionOp &op, int row, int head, int column)
 {
     return reinterpret_cast<uint32_t *>(row_at<Bf16>(op.output, row) + head * WIDTH + column);
@@ -117,8 +148,8 @@ struct Flash {
         dot_vectors(scores, queries, first_query, keys, first_key);
     }
 
-    /* Query q sees the span's keys up to last_key + q * slope. */
-    __device__ void mask(int last_key, int slope)
+    template <typename IsHidden>
+    __device__ void hide(IsHidden is_hidden)
     {
 #pragma unroll
         for (int tile = 0; tile < TILES; tile++) {
@@ -126,11 +157,17 @@ struct Flash {
             for (int i = 0; i < SPAN / 2; i++) {
                 int query = tile * MMA_QUERIES + i % 4 / 2 * 8 + quad_index();
                 int key = i / 4 * 8 + 2 * quad_lane() + i % 2;
-                if (key > last_key + query * slope) {
+                if (is_hidden(query, key)) {
                     scores[tile][i / 4][i % 4] = -INFINITY;
                 }
             }
         }
+    }
+
+    /* Query q sees the span's keys up to last_key + q * slope. */
+    __device__ void mask(int last_key, int slope)
+    {
+        hide([&](int query, int key) { return key > last_key + query * slope; });
     }
 
     /* Turns one query's scores into weights, and rescales what it has summed so far. */
@@ -204,19 +241,21 @@ __device__ inline void store_queries(const AttentionOp &op,
                                      const Flash<WIDTH, TILES, PAGE_TOKENS> &flash, int head,
                                      int first_row, int end_row)
 {
+    float sink = sink_score(op, head);
 #pragma unroll
     for (int i = 0; i < 2 * TILES; i++) {
         int tile = i / 2;
         int query = i % 2;
         int row = first_row + 8 * i + quad_index();
-        float scale = Cache::scale(op, VALUES) / flash.total(tile, query);
+        float total = flash.total(tile, query) + fast_exp2(sink - flash.highest[tile][query]);
+        float scale = Cache::output_scale(op) / total;
         if (row >= end_row) {
             continue;
         }
         uint32_t pairs[WIDTH / 8]; /* all the gates are loaded before the first store */
 #pragma unroll
         for (int chunk = 0; chunk < WIDTH / 8; chunk++) {
-            float2 gates = output_gates<WIDTH>(op, row, head, 8 * chunk + 2 * quad_lane());
+            float2 gates = output_gates<Cache::WIDTH>(op, row, head, 8 * chunk + 2 * quad_lane());
             const float *sum = &flash.sums[tile][chunk][2 * query];
             pairs[chunk] = pack_pair(sum[0] * scale * gates.x, sum[1] * scale * gates.y);
         }
@@ -228,14 +267,15 @@ __device__ inline void store_queries(const AttentionOp &op,
 }
 
 /* Starts copying one side of a tile's page number `index`, if the tile attends to that page. */
-template <typename Cache, typename Destination>
+template <typename Destination>
 __device__ inline void fetch_page(Destination &&to, const PromptTile &tile, int index,
                                   const uint4 *from)
 {
+    constexpr int CHUNKS = std::remove_reference_t<Destination>::CHUNKS;
     int last_page = tile.position / PAGE_TOKENS;
     if (index >= 0 && index < last_page) {
-        to.fetch(from, Cache::CHUNKS, PAGE_TOKENS); /* a constant count is much cheaper */
+        to.fetch(from, CHUNKS, PAGE_TOKENS); /* a constant count is much cheaper */
     } else if (index == last_page) {
-        to.fetch(from, Cache::CHUNKS, tile.position % PAGE_TOKENS + tile.count);
+        to.fetch(from, CHUNKS, tile.position % PAGE_TOKENS + tile.count);
     }
 }

@@ -1,5 +1,6 @@
 /* The two formats of attention's cache. A layer's share of a page is
- * [kv head][keys, values][64 positions][CHUNKS of 16 bytes].
+ * [kv head][keys, values][64 positions][chunks of 16 bytes], and a row of a window's ring is
+ * [keys, values][kv head][chunks].
  *
  * In BF16, a chunk is an octet of channels. In E4M3 it is two octets, one in its even bytes and the
  * next in its odd bytes. ldmatrix then gives a lane just the codes that its operands of an MMA are
@@ -55,21 +56,39 @@ struct CodeVectors : Vectors<WIDTH / 2, ROWS> {
     }
 };
 
-template <int HEAD_WIDTH, Format FORMAT>
+template <int OF_KEYS, int OF_VALUES, Format FORMAT>
 struct KvCache {
-    static constexpr int WIDTH = HEAD_WIDTH;
+    static constexpr int WIDTH = OF_KEYS; /* and of queries */
+    static constexpr int VALUE_WIDTH = OF_VALUES;
     static constexpr bool IS_FP8 = FORMAT == FORMAT_E4M3;
     static constexpr int CHUNK_OCTETS = IS_FP8 ? 2 : 1;
-    static constexpr int CHUNKS = WIDTH / 8 / CHUNK_OCTETS;
+    static constexpr int KEY_CHUNKS = WIDTH / 8 / CHUNK_OCTETS;
+    static constexpr int VALUE_CHUNKS = VALUE_WIDTH / 8 / CHUNK_OCTETS;
 
     /* Vectors in shared memory, as the cache has them. */
-    template <int ROWS>
-    using Stored = std::conditional_t<IS_FP8, CodeVectors<WIDTH, ROWS>, Vectors<WIDTH, ROWS>>;
+    template <int CHANNELS, int ROWS>
+    using Stored = std::conditional_t<IS_FP8, CodeVectors<CHANNELS, ROWS>, Vectors<CHANNELS, ROWS>>;
+
+    __device__ static int octets(int side)
+    {
+        return (side == KEYS ? WIDTH : VALUE_WIDTH) / 8;
+    }
+
+    __device__ static int chunks(int side)
+    {
+        return side == KEYS ? KEY_CHUNKS : VALUE_CHUNKS;
+    }
 
     __device__ static uint4 *vectors(const AttentionOp &op, int page, int kv_head, int side)
     {
         return reinterpret_cast<uint4 *>(paged_log_page(op.cache, page)) +
-               (2 * kv_head + side) * PAGE_TOKENS * CHUNKS;
+               (kv_head * (KEY_CHUNKS + VALUE_CHUNKS) + side * KEY_CHUNKS) * PAGE_TOKENS;
+    }
+
+    /* A vector's first chunk in a row of a window. */
+    __device__ static int in_row(const AttentionOp &op, int kv_head, int side)
+    {
+        return side * op.shape.kv_heads * KEY_CHUNKS + kv_head * chunks(side);
     }
 
     __device__ static float scale(const AttentionOp &op, int side)
@@ -84,6 +103,12 @@ struct KvCache {
     __device__ static float softmax_scale(const AttentionOp &op)
     {
         return op.softmax_scale * scale(op, KEYS);
+    }
+
+    /* Values are cached without their value_scale: see cuda_attention(). */
+    __device__ static float output_scale(const AttentionOp &op)
+    {
+        return op.value_scale * scale(op, VALUES);
     }
 
     /* Puts a vector's octet number `octet`, given in BF16, into the chunk that holds it. */
@@ -113,56 +138,67 @@ template <int WIDTH>
 struct Landing {
     using Page = Vectors<WIDTH, PAGE_TOKENS>;
     static constexpr int CHUNKS = WIDTH / 16;
-    static constexpr int ROWS_A_PASS = VECTOR_THREADS / CHUNKS;
+    static constexpr int STRIP = CHUNKS & -CHUNKS; /* as in Vectors */
+    static constexpr int STRIPS = CHUNKS / STRIP;
+    static constexpr int ROWS_A_PASS = VECTOR_THREADS / STRIP;
+    static constexpr int PIECES = PAGE_TOKENS / ROWS_A_PASS * STRIPS; /* a thread's chunks */
 
     Page &room;
     int half;
 
     __device__ static unsigned first_row()
     {
-        return threadIdx.x % VECTOR_THREADS / CHUNKS;
+        return threadIdx.x % VECTOR_THREADS / STRIP;
     }
 
     /* Which of its two octets a thread takes `turn`-th, so that eight threads share no bank. */
-    __device__ static int odd_in(int turn)
+    __device__ static int odd_in(int piece, int turn)
     {
-        return threadIdx.x % CHUNKS / 4 % 2 ^ turn;
+        return (piece % STRIPS * STRIP + threadIdx.x % STRIP) / 4 % 2 ^ turn;
     }
 
-    __device__ static uint4 *place(Page &page, int rows, int turn)
+    __device__ static uint4 *place(Page &page, int piece, int turn)
     {
-        return page.at(first_row(), 2 * (threadIdx.x % CHUNKS) + odd_in(turn)) +
-               Page::offset(rows, 0);
+        return page.at(first_row(), 2 * (threadIdx.x % STRIP) + odd_in(piece, turn)) +
+               Page::offset(piece / STRIPS * ROWS_A_PASS, 2 * (piece % STRIPS) * STRIP);
     }
 
-    /* As Vectors::fetch(). */
-    __device__ void fetch(const uint4 *from, size_t stride, int count) const
+    /* These two are as in Vectors. */
+    template <typename Locate>
+    __device__ void gather(int count, Locate locate) const
     {
 #pragma unroll
         for (int rows = 0; rows < PAGE_TOKENS; rows += ROWS_A_PASS) {
-            copy_async(place(room, rows, half),
-                       from + (size_t{first_row()} + rows) * stride + threadIdx.x % CHUNKS,
-                       static_cast<int>(first_row()) < count - rows);
+            const uint4 *from = locate(size_t{first_row()} + rows) + threadIdx.x % STRIP;
+#pragma unroll
+            for (int strip = 0; strip < STRIPS; strip++) {
+                copy_async(place(room, rows / ROWS_A_PASS * STRIPS + strip, half),
+                           from + strip * STRIP, static_cast<int>(first_row()) < count - rows);
+            }
         }
+    }
+
+    __device__ void fetch(const uint4 *from, size_t stride, int count) const
+    {
+        gather(count, [&](size_t row) { return from + row * stride; });
     }
 
     /* Waits for this thread's copies, but for its newest PENDING groups, and widens them. */
     template <int PENDING>
     __device__ void widen(Page &to) const
     {
-        uint4 codes[PAGE_TOKENS / ROWS_A_PASS];
+        uint4 codes[PIECES];
         await_own_copies<PENDING>();
 #pragma unroll
-        for (int rows = 0; rows < PAGE_TOKENS; rows += ROWS_A_PASS) {
-            codes[rows / ROWS_A_PASS] = *place(room, rows, half);
+        for (int piece = 0; piece < PIECES; piece++) {
+            codes[piece] = *place(room, piece, half);
         }
 #pragma unroll
-        for (int i = 0; i < 2 * PAGE_TOKENS / ROWS_A_PASS; i++) {
+        for (int i = 0; i < 2 * PIECES; i++) {
             uint4 chunk = codes[i / 2];
-            int odd = odd_in(i % 2);
-            *place(to, i / 2 * ROWS_A_PASS,
-                   i % 2) = {widen_codes(chunk.x, odd), widen_codes(chunk.y, odd),
-                             widen_codes(chunk.z, odd), widen_codes(chunk.w, odd)};
+            int odd = odd_in(i / 2, i % 2);
+            *place(to, i / 2, i % 2) = {widen_codes(chunk.x, odd), widen_codes(chunk.y, odd),
+                                        widen_codes(chunk.z, odd), widen_codes(chunk.w, odd)};
         }
     }
 };

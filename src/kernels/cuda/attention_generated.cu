@@ -1,64 +1,134 @@
-/* Attention over every position, for generated rows (see attention_row.cuh).
+/* Attention over every position or over a window, for generated rows (see attention_row.cuh).
  *
  * The step's own keys and values are not in the cache when the kernel starts. Each block makes the
- * few that it needs, and patches them into its copy of the page. So everything that it reads from
+ * few that it needs, and patches them into its copy of the span. So everything that it reads from
  * the cache is old, and is asked for before the input is ready. */
 #include "kernels/cuda/attention_row.cuh"
 
 namespace
 {
 
+/* Where a row's old keys and values are, and where its own go. */
 template <typename Cache>
 struct Pages {
-    static constexpr int WIDTH = Cache::WIDTH;
-    static constexpr int CHUNKS = WIDTH / 8;
-    static constexpr int VECTORS_A_PASS = ATTENTION_THREADS / CHUNKS;
-    static constexpr int FRESH_PASSES = DIVIDE_UP(STEP_MAX_GENERATED_RUN, VECTORS_A_PASS);
-    static constexpr int SPAN = SPAN_KEYS<Cache>;
-    using Span = typename RowShared<Cache>::Span;
-
-    const AttentionOp &op;
+    static constexpr bool IS_WINDOW = false;
     const int32_t *pages;
-    HeadSet heads;
-    int row;
-    int length;
-    int old_length;               /* the positions before this step's */
-    int own_page;                 /* of the row's position */
-    uint4 fresh[2][FRESH_PASSES]; /* this thread's chunks of the keys and values after those */
+    int last_page; /* that the row reads */
+    int own_page;
+    int own_place;
 
-    __device__ static int vector_in(int pass)
+    __device__ Pages(const History &, const Step *step, int row, Extent reach)
+        : pages(step_row_pages(step, row)), last_page((reach.count - 1) / PAGE_TOKENS)
     {
-        return pass * VECTORS_A_PASS + threadIdx.x / CHUNKS;
+        int position = step_rows(step)[row].position;
+        own_page = pages[position / PAGE_TOKENS];
+        own_place = position % PAGE_TOKENS;
     }
 
-    __device__ void fetch(Span &to, int span, int side) const
+    template <typename Span>
+    __device__ void fetch(const AttentionOp &op, Span &to, int span, int count, int kv_head,
+                          int side) const
     {
-        int first = span * (SPAN / PAGE_TOKENS);
-        int second = min(first + 1, (length - 1) / PAGE_TOKENS);
-        const uint4 *low = Cache::vectors(op, pages[first], heads.kv_head, side);
-        const uint4 *high = Cache::vectors(op, pages[second], heads.kv_head, side);
-        to.gather(old_length - span * SPAN, [&](size_t key) {
-            return (key < PAGE_TOKENS ? low : high) + key % PAGE_TOKENS * Cache::CHUNKS;
+        int first = span * (SPAN_KEYS<Cache> / PAGE_TOKENS);
+        const uint4 *low = Cache::vectors(op, pages[first], kv_head, side);
+        const uint4 *high = Cache::vectors(op, pages[min(first + 1, last_page)], kv_head, side);
+        to.gather(count, [&](size_t key) {
+            return (key < PAGE_TOKENS ? low : high) + key % PAGE_TOKENS * Span::CHUNKS;
         });
     }
 
+    __device__ uint4 *own(const AttentionOp &op, int kv_head, int side) const
+    {
+        return Cache::vectors(op, own_page, kv_head, side) + own_place * Cache::chunks(side);
+    }
+};
+
+template <typename Cache>
+struct Window {
+    static constexpr bool IS_WINDOW = true;
+    uint4 *ring;
+    int rows;
+    int row_chunks;
+    int start; /* the window's first position */
+    int own_place;
+
+    __device__ Window(const History &window, const Step *step, int row, Extent reach)
+        : rows(ring_rows(window.depth)), row_chunks(window.width / 8), start(reach.first)
+    {
+        Lookback here(window, step, row);
+        ring = reinterpret_cast<uint4 *>(here.in_ring(0));
+        own_place = here.position % rows;
+    }
+
+    template <typename Span>
+    __device__ void fetch(const AttentionOp &op, Span &to, int span, int count, int kv_head,
+                          int side) const
+    {
+        const uint4 *vectors = ring + Cache::in_row(op, kv_head, side);
+        int first = (start + span * SPAN_KEYS<Cache>) % rows;
+        to.gather(count, [&](int key) {
+            int place = first + key < rows ? first + key : first + key - rows;
+            return vectors + min(place, rows - 1) * row_chunks;
+        });
+    }
+
+    __device__ uint4 *own(const AttentionOp &op, int kv_head, int side) const
+    {
+        return ring + own_place * row_chunks + Cache::in_row(op, kv_head, side);
+    }
+};
+
+/* A row's list: old positions from a Store, then the fresh ones of its run. */
+template <typename Cache, typename Store>
+struct Positions {
+    static constexpr int WIDTH = Cache::WIDTH;
+    static constexpr int LANES = HeadRotator<WIDTH>::LANES;
+    static constexpr int VECTORS_A_PASS = ATTENTION_THREADS / LANES;
+    static constexpr int FRESH_PASSES = DIVIDE_UP(STEP_MAX_GENERATED_RUN, VECTORS_A_PASS);
+    static constexpr int SPAN = SPAN_KEYS<Cache>;
+
+    const AttentionOp &op;
+    Store store;
+    HeadSet heads;
+    int row;
+    int in_run; /* the row's place */
+    int length;
+    int old_length;               /* below 0 if the run starts before the window does */
+    uint4 fresh[2][FRESH_PASSES]; /* this thread's chunks of the run's keys and values */
+
+    __device__ static int vector_in(int pass)
+    {
+        return pass * VECTORS_A_PASS + threadIdx.x / LANES;
+    }
+
+    __device__ static bool has_octet(int side)
+    {
+        return threadIdx.x % LANES < Cache::octets(side);
+    }
+
+    template <typename Span>
+    __device__ void fetch(Span &to, int span, int side) const
+    {
+        store.fetch(op, to, span, old_length - span * SPAN, heads.kv_head, side);
+    }
+
     /* This is also where the row's own key and value go into the cache. */
+    template <typename Span>
     __device__ void patch(Span &staged, int span, int side) const
     {
         if (span < old_length / SPAN) {
             return;
         }
-        int octet = threadIdx.x % CHUNKS;
+        int octet = threadIdx.x % LANES;
         int chunk = octet / Cache::CHUNK_OCTETS;
         float scale = Cache::scale(op, side);
 #pragma unroll
         for (int pass = 0; pass < FRESH_PASSES; pass++) {
-            int position = old_length + vector_in(pass);
-            if (position < length && position / SPAN == span) {
-                Cache::store(staged.at(position % SPAN, chunk), octet, fresh[side][pass], scale);
-                if (position == length - 1 && heads.leads) {
-                    uint4 *cached = Cache::vectors(op, own_page, heads.kv_head, side);
-                    Cache::store(&cached[position % PAGE_TOKENS * Cache::CHUNKS + chunk], octet,
+            unsigned key = old_length + vector_in(pass);
+            if (key < length && key / SPAN == span && has_octet(side)) {
+                Cache::store(staged.at(key % SPAN, chunk), octet, fresh[side][pass], scale);
+                if (vector_in(pass) == in_run && heads.leads) {
+                    Cache::store(store.own(op, heads.kv_head, side) + chunk, octet,
                                  fresh[side][pass], scale);
                 }
             }
@@ -66,12 +136,12 @@ struct Pages {
         __syncthreads();
     }
 
-    __device__ void compute_turns(RowShared<Cache> &shared) const
+    __device__ void compute_turns(RowShared<Cache> &shared, int run_start) const
     {
         int pairs = op.rope.width / 2;
         for (int i = threadIdx.x; i < (length - old_length) * pairs; i += ATTENTION_THREADS) {
             shared.turns[i / pairs][i % pairs] =
-                rope_turn(op.rope, old_length + i / pairs, i % pairs);
+                rope_turn(op.rope, run_start + i / pairs, i % pairs);
         }
         __syncthreads();
     }
@@ -80,18 +150,20 @@ struct Pages {
     __device__ void prepare_inputs(RowShared<Cache> &shared, const HeadRotator<WIDTH> &rotator)
     {
         constexpr int PASSES = MMA_QUERIES / VECTORS_A_PASS;
-        int chunk = threadIdx.x % CHUNKS;
+        int chunk = threadIdx.x % LANES;
         int last = length - old_length - 1;
         uint4 queries[PASSES];
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             const uint4 *query = query_vector<WIDTH>(op, row, heads.first + vector_in(pass));
-            queries[pass] = vector_in(pass) < heads.count ? query[chunk] : uint4{};
+            bool present = vector_in(pass) < heads.count && has_octet(KEYS);
+            queries[pass] = present ? query[chunk] : uint4{};
         }
 #pragma unroll
         for (int i = 0; i < 2 * FRESH_PASSES; i++) {
-            int from = row - last + min(vector_in(i / 2), last);
-            fresh[i % 2][i / 2] = fresh_vector<WIDTH>(op, from, heads.kv_head, i % 2)[chunk];
+            int from = row - in_run + min(vector_in(i / 2), last);
+            const uint4 *vector = fresh_vector<Cache>(op, from, heads.kv_head, i % 2);
+            fresh[i % 2][i / 2] = has_octet(i % 2) ? vector[chunk] : uint4{};
         }
 
 #pragma unroll
@@ -102,54 +174,74 @@ struct Pages {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             if (pass * VECTORS_A_PASS < heads.count) {
-                queries[pass] = rotator.apply(queries[pass], false, shared.turns[last]);
+                queries[pass] = rotator.apply(queries[pass], false, shared.turns[in_run]);
             }
         }
         __syncthreads();
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
-            *shared.queries.at(vector_in(pass), chunk) = queries[pass];
+            if (has_octet(KEYS)) {
+                *shared.queries.at(vector_in(pass), chunk) = queries[pass];
+            }
         }
     }
 };
 
-template <typename Cache>
+__host__ __device__ bool has_short_window(const AttentionOp &op)
+{
+    return op.window > 0 && op.window <= 2 * DEAL_KEYS;
+}
+
+template <typename Cache, typename Store>
 __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<Cache::WIDTH>)
-    attend_kernel(const __grid_constant__ AttentionOp op, const Step *step, Partials partials)
+    attend_kernel(const __grid_constant__ AttentionOp op, const Step *step, Partials partials,
+                  const __grid_constant__ History window)
 {
     extern __shared__ uint4 shared_memory[];
     auto &shared = *reinterpret_cast<RowShared<Cache> *>(shared_memory);
     int row = blockIdx.z;
     bool present = row < step->counts.generated_rows;
-    StepRow mine = step_rows(step)[present ? row : 0];
-    if (!present || blockIdx.x >= splits_used(mine.position + 1)) {
+    Extent reach = attention_reach(&op, step, present ? row : 0);
+    if (!present || blockIdx.x >= splits_used(reach.count)) {
         wait_for_input();
         return;
     }
-    StepSequence sequence = step_sequences(step)[mine.sequence];
-    Pages<Cache> source = {
+    int in_run = row - step_row_sequence(step, row)->first_row;
+    int run_start = step_rows(step)[row].position - in_run;
+    Positions<Cache, Store> source = {
         .op = op,
-        .pages = step_pages(step) + sequence.first_page,
+        .store = Store(window, step, row, reach),
         .heads = HeadSet(op),
         .row = row,
-        .length = mine.position + 1,
-        .old_length = mine.position - (row - sequence.first_row),
-        .own_page = step_pages(step)[sequence.first_page + mine.position / PAGE_TOKENS],
+        .in_run = in_run,
+        .length = reach.count,
+        .old_length = run_start - reach.first,
     };
-    RowAttention<Cache, Pages<Cache>> attention = {op, shared, source, source.heads, row, SPLITS};
-    attention.start(blockIdx.x);
+    bool is_whole = Store::IS_WINDOW && has_short_window(op);
+    RowAttention<Cache, Positions<Cache, Store>> attention = {
+        op, shared, source, source.heads, row, is_whole ? 1 : SPLITS,
+    };
+    if (is_whole) {
+        attention.start_whole();
+    } else {
+        attention.start(blockIdx.x);
+    }
     HeadRotator<Cache::WIDTH> rotator(op.query_norm, op.key_norm, op.rope);
-    source.compute_turns(shared);
+    source.compute_turns(shared, run_start);
     wait_for_input();
 
     source.prepare_inputs(shared, rotator);
-    attention.run_splits(partials);
+    if (is_whole) {
+        attention.run_whole();
+    } else {
+        attention.run_splits(partials);
+    }
 }
 
 constexpr int MERGE_THREADS = 256;
 
 /* A block takes some heads of one row, and a thread two columns. Lane i weighs split i. */
-template <int WIDTH>
+template <int QUERY_WIDTH, int WIDTH>
 __global__ void __launch_bounds__(MERGE_THREADS, 4)
     merge_kernel(const __grid_constant__ AttentionOp op, const Step *step, Partials partials)
 {
@@ -159,7 +251,8 @@ __global__ void __launch_bounds__(MERGE_THREADS, 4)
     int head = 2 * (blockIdx.x * blockDim.x + threadIdx.x) / WIDTH;
     int column = 2 * threadIdx.x % WIDTH;
     bool present = row < step->counts.generated_rows && head < op.shape.heads;
-    int used = present ? splits_used(list_length(op, step_rows(step)[row].position)) : 0;
+    int used = present ? splits_used(list_length(op, step, row)) : 0;
+    float sink = present ? sink_score(op, head) : 0.0F;
     size_t first = (static_cast<size_t>(row) * op.shape.heads + head) * SPLITS;
     wait_for_input();
     if (!present) {
@@ -176,9 +269,10 @@ __global__ void __launch_bounds__(MERGE_THREADS, 4)
         }
     };
     load_batch(0);
-    float2 gates = output_gates<WIDTH>(op, row, head, column);
-    float weight = fast_exp2(scale.x - reduce_lanes(scale.x, Larger()));
-    float total = reduce_lanes(weight * scale.y, Add());
+    float2 gates = output_gates<QUERY_WIDTH>(op, row, head, column);
+    float highest = reduce_lanes(scale.x, Larger());
+    float weight = fast_exp2(scale.x - highest);
+    float total = reduce_lanes(weight * scale.y, Add()) + fast_exp2(sink - highest);
     float2 sum = {};
 #pragma unroll 1
     for (int from = 0; from < used; from += BATCH) {
@@ -200,7 +294,7 @@ Partials take_partials(Scratch *scratch, const AttentionOp &op)
 {
     size_t count = size_t{SPLITS} * op.shape.heads * scratch->gpu->pass.generated.capacity;
     Partials partials;
-    partials.sums = scratch->take<float>(count * op.shape.head_width);
+    partials.sums = scratch->take<float>(count * op.shape.value_width);
     partials.scales = scratch->take<float2>(count);
     return partials;
 }
@@ -217,23 +311,31 @@ dim3 split_blocks(CudaDevice *gpu, const AttentionOp &op)
 
 void merge_splits(CudaDevice *gpu, const AttentionOp &op, Partials partials)
 {
-    with_head_width(op, [&](auto width) {
-        constexpr int WIDTH = decltype(width)::value;
+    with_cache(op, [&](auto cache) {
+        constexpr int WIDTH = decltype(cache)::VALUE_WIDTH;
         int rows = gpu->pass.generated.capacity;
         int threads = rows > MMA_QUERIES ? MERGE_THREADS : WIDTH / 2;
         dim3 blocks(DIVIDE_UP(op.shape.heads * WIDTH / 2, threads), rows);
-        launch(gpu, merge_kernel<WIDTH>, {blocks, threads, 0}, op, gpu->pass.step, partials);
+        launch(gpu, merge_kernel<decltype(cache)::WIDTH, WIDTH>, {blocks, threads, 0}, op,
+               gpu->pass.step, partials);
     });
 }
 
 void attend_generated(CudaDevice *gpu, const AttentionOp &op)
 {
     Scratch scratch = {gpu};
-    Partials partials = take_partials(&scratch, op);
+    bool is_whole = has_short_window(op);
+    Partials partials = is_whole ? Partials{} : take_partials(&scratch, op);
+    dim3 blocks = split_blocks(gpu, op);
+    blocks.x = is_whole ? 1 : blocks.x;
     with_cache(op, [&](auto cache) {
         using Cache = decltype(cache);
-        Grid grid = {split_blocks(gpu, op), ATTENTION_THREADS, sizeof(RowShared<Cache>)};
-        launch(gpu, attend_kernel<Cache>, grid, op, gpu->pass.step, partials);
+        auto kernel = op.window > 0 ? attend_kernel<Cache, Window<Cache>>
+                                    : attend_kernel<Cache, Pages<Cache>>;
+        launch(gpu, kernel, {blocks, ATTENTION_THREADS, sizeof(RowShared<Cache>)}, op,
+               gpu->pass.step, partials, describe_window(nullptr, op));
     });
-    merge_splits(gpu, op, partials);
+    if (!is_whole) {
+        merge_splits(gpu, op, partials);
+    }
 }

@@ -11,14 +11,22 @@ namespace
 {
 
 template <int WIDTH>
+using Page = Vectors<WIDTH, PAGE_TOKENS>;
+
+template <typename Cache>
+struct Stage {
+    Page<Cache::WIDTH> keys;
+    Page<Cache::VALUE_WIDTH> values;
+};
+
+template <typename Cache>
 struct Shared {
-    static constexpr int STAGES = WIDTH <= 128 ? 4 : 2;
-    using Page = Vectors<WIDTH, PAGE_TOKENS>;
-    Page queries[CONSUMERS];
-    Page stages[STAGES][2];
+    static constexpr int STAGES = Cache::WIDTH <= 128 ? 4 : Cache::WIDTH <= 192 ? 3 : 2;
+    Page<Cache::WIDTH> queries[CONSUMERS];
+    Stage<Cache> stages[STAGES];
     Ring<STAGES> ring;
 
-    __device__ Page *stage(int filling)
+    __device__ Stage<Cache> &stage(int filling)
     {
         return stages[filling % STAGES];
     }
@@ -26,21 +34,42 @@ struct Shared {
 
 /* Codes are asked for this many fillings early, and land beside the ring. */
 template <typename Cache>
-constexpr int FILLINGS_AHEAD = Cache::IS_FP8 ? Shared<Cache::WIDTH>::STAGES / 2 : 0;
+constexpr int FILLINGS_AHEAD = Cache::IS_FP8 ? Shared<Cache>::STAGES / 2 : 0;
 
 template <typename Cache>
-struct SharedWithCodes : Shared<Cache::WIDTH> {
-    alignas(128) Vectors<Cache::WIDTH, PAGE_TOKENS> codes[FILLINGS_AHEAD<Cache>]; /* both sides' */
+struct SharedWithCodes : Shared<Cache> {
+    alignas(128) Page<Cache::WIDTH> codes[FILLINGS_AHEAD<Cache>]; /* both sides' */
 };
 
 template <typename Cache>
-using SharedFor = std::conditional_t<Cache::IS_FP8, SharedWithCodes<Cache>, Shared<Cache::WIDTH>>;
+using SharedFor = std::conditional_t<Cache::IS_FP8, SharedWithCodes<Cache>, Shared<Cache>>;
 
 /* With an odd number of heads to a key, the last block does its one head twice. */
 __device__ int head_of(const AttentionOp &op, int consumer)
 {
     int sharing = heads_sharing(op);
     return blockIdx.y * sharing + min(blockIdx.x * CONSUMERS + consumer, sharing - 1);
+}
+
+/* Asks for one side of filling number `asked`. `to` is that of the filling which is due now. */
+template <typename Cache, int WIDTH>
+__device__ void bring(const AttentionOp &op, const PromptTile &tile, SharedFor<Cache> &shared,
+                      Page<WIDTH> &to, int side, int asked, int page)
+{
+    const uint4 *from = Cache::vectors(op, page, blockIdx.y, side);
+    if constexpr (Cache::IS_FP8) {
+        constexpr int AHEAD = FILLINGS_AHEAD<Cache>;
+        /* A narrower page is the first panels of a wider one. */
+        Landing<WIDTH> landing = {reinterpret_cast<Page<WIDTH> &>(shared.codes[asked % AHEAD]),
+                                  side};
+        if (asked >= AHEAD) {
+            landing.template widen<2 * AHEAD - 1>(to);
+        }
+        fetch_page(landing, tile, asked - side, from);
+        commit_copies();
+    } else {
+        fetch_page(to, tile, asked - side, from);
+    }
 }
 
 template <typename Cache>
@@ -62,20 +91,9 @@ __device__ void produce(const AttentionOp &op, PromptTile tile, const int32_t *p
         if (filling >= 0) {
             shared.ring.await_empty(filling);
         }
-#pragma unroll
-        for (int side = KEYS; side <= VALUES; side++) {
-            const uint4 *from = Cache::vectors(op, page_of[side], blockIdx.y, side);
-            if constexpr (Cache::IS_FP8) {
-                Landing<WIDTH> landing = {shared.codes[asked % AHEAD], side};
-                if (filling >= 0) {
-                    landing.template widen<2 * AHEAD - 1>(shared.stage(filling)[side]);
-                }
-                fetch_page<Cache>(landing, tile, asked - side, from);
-                commit_copies();
-            } else {
-                fetch_page<Cache>(shared.stage(filling)[side], tile, asked - side, from);
-            }
-        }
+        Stage<Cache> &stage = shared.stage(max(filling, 0));
+        bring<Cache>(op, tile, shared, stage.keys, KEYS, asked, page_of[KEYS]);
+        bring<Cache>(op, tile, shared, stage.values, VALUES, asked, page_of[VALUES]);
         if constexpr (!Cache::IS_FP8) {
             shared.ring.fill(filling);
         } else if (filling >= 0) {
@@ -85,13 +103,15 @@ __device__ void produce(const AttentionOp &op, PromptTile tile, const int32_t *p
     finish_copies();
 }
 
-template <int WIDTH>
+template <typename Cache>
 struct Consumer {
-    static constexpr int STEPS = WIDTH / 16;
-    static constexpr bool HOLDS_QUERIES = WIDTH <= 128; /* wider ones stay in shared memory */
-    using Page = typename Shared<WIDTH>::Page;
+    static constexpr int WIDTH = Cache::VALUE_WIDTH;
+    static constexpr int STEPS = Cache::WIDTH / 16;
+    static constexpr bool HOLDS_QUERIES = WIDTH <= 128; /* wider sums leave no registers for them */
+    using Keys = Page<Cache::WIDTH>;
+    using Values = Page<WIDTH>;
 
-    Page &queries;
+    Keys &queries;
     uint4 held[STEPS];
     uint4 weights[PAGE_TOKENS / 16];
     Flash<WIDTH, 1, PAGE_TOKENS> flash;
@@ -99,7 +119,7 @@ struct Consumer {
     template <bool ADD>
     __device__ void score_step(uint64_t keys, int step)
     {
-        int offset = Page::offset(0, 2 * step);
+        int offset = Keys::offset(0, 2 * step);
         if constexpr (HOLDS_QUERIES) {
             wgmma<false, ADD>(flash.scores[0], held[step], keys + offset);
         } else {
@@ -107,7 +127,7 @@ struct Consumer {
         }
     }
 
-    __device__ void score(Page &keys)
+    __device__ void score(Keys &keys)
     {
         score_step<false>(describe_panel(&keys), 0);
 #pragma unroll
@@ -116,31 +136,31 @@ struct Consumer {
         }
     }
 
-    __device__ void accumulate(Page &values)
+    __device__ void accumulate(Values &values)
     {
 #pragma unroll
         for (int step = 0; step < PAGE_TOKENS / 16; step++) {
 #pragma unroll
             for (int chunk = 0; chunk < WIDTH / 8; chunk += 8) {
                 wgmma<true>(flash.sums[0] + chunk, weights[step],
-                            describe_panel(&values) + Page::offset(16 * step, chunk));
+                            describe_panel(&values) + Values::offset(16 * step, chunk));
             }
         }
     }
 
     template <bool SCORES, bool ACCUMULATES>
-    __device__ void multiply(Shared<WIDTH> &shared, int filling)
+    __device__ void multiply(Shared<Cache> &shared, int filling)
     {
-        Page *stage = shared.stage(filling);
+        Stage<Cache> &stage = shared.stage(filling);
         shared.ring.await_full(filling);
         pin_registers(flash.sums[0]);
         pin_registers(weights);
         wgmma_begin();
         if (SCORES) {
-            score(stage[KEYS]);
+            score(stage.keys);
         }
         if (ACCUMULATES) {
-            accumulate(stage[VALUES]);
+            accumulate(stage.values);
         }
         wgmma_commit();
         wgmma_await<0>();
@@ -159,12 +179,12 @@ struct Consumer {
     }
 };
 
-template <typename Cache, int WIDTH>
-__device__ void consume(const AttentionOp &op, PromptTile tile, Shared<WIDTH> &shared, int index)
+template <typename Cache>
+__device__ void consume(const AttentionOp &op, PromptTile tile, Shared<Cache> &shared, int index)
 {
     int last_page = tile.position / PAGE_TOKENS;
     int my_query = warp_index() % ATTENTION_WARPS * MMA_QUERIES;
-    Consumer<WIDTH> consumer = {shared.queries[index]};
+    Consumer<Cache> consumer = {shared.queries[index]};
     consumer.flash.reset();
     shared.ring.await_full(0);
 #pragma unroll

@@ -6,7 +6,8 @@
  * other is used. Each warp attends to a quarter of every span.
  *
  * A generated row's keys are dealt to many blocks: 128 at a time, in turn, among 32 splits. That
- * depends on nothing but the list's length, and a second kernel merges the splits in order.
+ * depends on nothing but the list's length, and a second kernel merges the splits in order. A short
+ * window is not dealt, and needs no merge.
  *
  * A Source says where the list is:
  *     int length
@@ -22,27 +23,11 @@ enum {
 };
 
 template <typename Cache>
-constexpr int SPAN_KEYS = Cache::CHUNKS <= 16 ? DEAL_KEYS : DEAL_KEYS / 2;
-
-/* A softmax over some of the keys, for each [row][head][split]. */
-struct Partials {
-    float *sums;    /* WIDTH each */
-    float2 *scales; /* the highest score, and the total weight */
-};
+constexpr int SPAN_KEYS = Cache::KEY_CHUNKS <= 24 ? DEAL_KEYS : DEAL_KEYS / 2;
 
 __device__ inline int splits_used(int length)
 {
     return min(SPLITS, DIVIDE_UP(length, DEAL_KEYS));
-}
-
-/* How many keys a row at this position attends to. */
-__device__ inline int list_length(const AttentionOp &op, int position)
-{
-    if (op.indexer.heads == 0) {
-        return position + 1;
-    }
-    int groups = min((position + 1) / INDEX_GROUP, op.indexer.budget);
-    return groups * INDEX_GROUP + (position + 1) % INDEX_GROUP;
 }
 
 /* attention_generated.cu */
@@ -75,18 +60,22 @@ struct HeadSet {
 template <typename Cache>
 struct RowShared {
     static constexpr int WIDTH = Cache::WIDTH;
-    using Span = typename Cache::template Stored<SPAN_KEYS<Cache>>;
+    struct Spans {
+        typename Cache::template Stored<WIDTH, SPAN_KEYS<Cache>> keys;
+        typename Cache::template Stored<Cache::VALUE_WIDTH, SPAN_KEYS<Cache>> values;
+    };
 
     union {
-        Span buffers[2]; /* by side */
+        Spans spans;
         /* Once the spans are used up. The padding spreads a warp's stores over the banks. */
-        float warp_sums[ATTENTION_WARPS][MMA_QUERIES][WIDTH + 8];
+        float warp_sums[ATTENTION_WARPS][MMA_QUERIES][Cache::VALUE_WIDTH + 8];
     };
     union {
         float2 turns[STEP_MAX_GENERATED_RUN][WIDTH / 2]; /* until the queries are rotated */
         Vectors<WIDTH, MMA_QUERIES> queries;
     };
     float2 warp_scales[ATTENTION_WARPS][MMA_QUERIES];
+    float sinks[MMA_QUERIES]; /* for a block that does a whole row */
 };
 
 template <int WIDTH>
@@ -94,7 +83,7 @@ constexpr int ROW_BLOCKS_RESIDENT = WIDTH <= 128 ? 3 : 2;
 
 template <typename Cache, typename Source>
 struct RowAttention {
-    static constexpr int WIDTH = Cache::WIDTH;
+    static constexpr int WIDTH = Cache::VALUE_WIDTH;
     static constexpr int SPAN = SPAN_KEYS<Cache>;
     static constexpr int DEAL = DEAL_KEYS / SPAN;
     static constexpr int WARP_KEYS = SPAN / ATTENTION_WARPS;
@@ -114,29 +103,38 @@ struct RowAttention {
         return (turn / DEAL * splits + split) * DEAL + turn % DEAL;
     }
 
-    __device__ void fetch(int span, int side)
+    template <typename Span>
+    __device__ void fetch(Span &buffer, int span, int side)
     {
         if (span * SPAN < source.length) {
-            source.fetch(shared.buffers[side], span, side);
+            source.fetch(buffer, span, side);
         }
         commit_copies();
     }
 
     __device__ void start(int split)
     {
-        fetch(span_of(split, 0), KEYS);
-        fetch(span_of(split, 0), VALUES);
+        fetch(shared.spans.keys, span_of(split, 0), KEYS);
+        fetch(shared.spans.values, span_of(split, 0), VALUES);
+    }
+
+    __device__ void start_whole()
+    {
+        start(0);
+        if (threadIdx.x < heads.count) {
+            shared.sinks[threadIdx.x] = sink_score(op, heads.first + threadIdx.x);
+        }
     }
 
     /* Runs use(buffer) on one side of a span once it is in, then gives its buffer to the next. */
-    template <typename Use>
-    __device__ void consume(int span, int next, int side, Use use)
+    template <typename Span, typename Use>
+    __device__ void consume(Span &buffer, int span, int next, int side, Use use)
     {
         await_copies<1>();
-        source.patch(shared.buffers[side], span, side);
-        use(shared.buffers[side]);
+        source.patch(buffer, span, side);
+        use(buffer);
         __syncthreads();
-        fetch(next, side);
+        fetch(buffer, next, side);
     }
 
     __device__ void attend(int split)
@@ -146,10 +144,10 @@ struct RowAttention {
         for (int turn = 0; span_of(split, turn) * SPAN < source.length; turn++) {
             int span = span_of(split, turn);
             int next = span_of(split, turn + 1);
-            consume(span, next, KEYS,
+            consume(shared.spans.keys, span, next, KEYS,
                     [&](auto &keys) { flash.score(shared.queries, 0, keys, first_key); });
             flash.mask(source.length - 1 - span * SPAN - first_key, 0);
-            consume(span, next, VALUES, [&](auto &values) {
+            consume(shared.spans.values, span, next, VALUES, [&](auto &values) {
                 flash.accumulate(values, first_key, Cache::softmax_scale(op));
             });
         }
@@ -194,7 +192,7 @@ struct RowAttention {
                 float weight = fast_exp2(shared.warp_scales[warp][head].x - merged.x);
                 merged.y = fmaf(weight, shared.warp_scales[warp][head].y, merged.y);
                 add_scaled(sum, load_octet(&shared.warp_sums[warp][head][column]),
-                           weight * Cache::scale(op, VALUES));
+                           weight * Cache::output_scale(op));
             }
             store(heads.first + head, column, sum, merged);
         }
@@ -219,16 +217,17 @@ struct RowAttention {
         }
     }
 
-    /* Does the whole row, which must have been started as split 0 of 1. */
+    /* Does the whole row, as split 0 of 1, after start_whole(). */
     __device__ void run_whole()
     {
         attend(0);
         merge_warps([&](int head, int column, Octet sum, float2 scale) {
+            float total = scale.y + fast_exp2(shared.sinks[head - heads.first] - scale.x);
 #pragma unroll
             for (int i = 0; i < 8; i += 2) {
-                float2 gates = output_gates<WIDTH>(op, row, head, column + i);
-                sum.values[i] = sum.values[i] / scale.y * gates.x;
-                sum.values[i + 1] = sum.values[i + 1] / scale.y * gates.y;
+                float2 gates = output_gates<Cache::WIDTH>(op, row, head, column + i);
+                sum.values[i] = sum.values[i] / total * gates.x;
+                sum.values[i + 1] = sum.values[i + 1] / total * gates.y;
             }
             *reinterpret_cast<uint4 *>(output_pair<WIDTH>(op, row, head, column)) = pack_octet(sum);
         });

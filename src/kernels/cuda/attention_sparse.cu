@@ -8,22 +8,22 @@ namespace
 
 template <typename Cache>
 struct ChosenGroups {
-    using Span = typename RowShared<Cache>::Span;
-
     const AttentionOp &op;
     const int32_t *groups;
     int kv_head;
     int length;
 
+    template <typename Span>
     __device__ void fetch(Span &to, int span, int side) const
     {
         to.gather(length - span * SPAN_KEYS<Cache>, [&](int key) {
             unsigned group = groups[(span * SPAN_KEYS<Cache> + key) / unsigned(INDEX_GROUP)];
             unsigned in_page = group % PAGE_GROUPS * INDEX_GROUP + key % unsigned(INDEX_GROUP);
-            return Cache::vectors(op, group / PAGE_GROUPS, kv_head, side) + in_page * Cache::CHUNKS;
+            return Cache::vectors(op, group / PAGE_GROUPS, kv_head, side) + in_page * Span::CHUNKS;
         });
     }
 
+    template <typename Span>
     __device__ void patch(Span &, int, int) const
     {
     }
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<Cache::
     auto &shared = *reinterpret_cast<RowShared<Cache> *>(shared_memory);
     int row = range.first + (PROMPT ? blockIdx.x : blockIdx.z);
     int split = PROMPT ? 0 : blockIdx.x;
-    int length = row < *range.end ? list_length(op, step_rows(step)[row].position) : 0;
+    int length = row < *range.end ? list_length(op, step, row) : 0;
     wait_for_input();
     if (split >= splits_used(length)) {
         return;
@@ -59,10 +59,11 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<Cache::
     RowAttention<Cache, ChosenGroups<Cache>> attention = {
         op, shared, source, heads, row, PROMPT ? 1 : SPLITS,
     };
-    attention.start(split);
     if (PROMPT) {
+        attention.start_whole();
         attention.run_whole();
     } else {
+        attention.start(split);
         attention.run_splits(partials);
     }
 }
@@ -73,10 +74,11 @@ void attend_sparse(CudaDevice *gpu, const AttentionOp &op)
 {
     const Pass &pass = gpu->pass;
     Scratch scratch = {gpu};
-    fill_cache(gpu, op, pass.all);
+    fill_cache(gpu, op, {}, pass.all);
+    pool_index_keys(gpu, op);
     const int32_t *choices = choose_groups(&scratch, op);
     Partials partials = take_partials(&scratch, op);
-    with_cache(op, [&](auto cache) {
+    with_even_cache(op, [&](auto cache) {
         using Cache = decltype(cache);
         Grid grid = {{}, ATTENTION_THREADS, sizeof(RowShared<Cache>)};
         if (pass.generated.capacity > 0) {

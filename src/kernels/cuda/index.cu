@@ -12,7 +12,7 @@ namespace
 
 constexpr int CHUNKS = INDEX_WIDTH / 8;
 constexpr int SLAB_TILES = 16;
-constexpr int MOST_HEADS = 4; /* whose queries a warp keeps in registers */
+constexpr int MOST_HEADS = PLAIN_INDEX_HEADS; /* whose queries a warp keeps in registers */
 
 struct Index {
     Indexer indexer;
@@ -298,6 +298,17 @@ void score_and_select(CudaDevice *gpu, const Index &index, const PromptTile *til
 
 } // namespace
 
+History plain_index_history(const AttentionOp &op)
+{
+    return {op.indexer.keys.values, INDEX_WIDTH, INDEX_GROUP - 1, op.indexer.keys.ring};
+}
+
+void pool_index_keys(CudaDevice *gpu, const AttentionOp &op)
+{
+    Index index = {op.indexer, op.rope, plain_index_history(op), gpu->pass.step};
+    launch(gpu, pool_kernel, {dim3(gpu->pass.all.capacity), POOL_THREADS, 0}, index);
+}
+
 const int32_t *choose_groups(Scratch *scratch, const AttentionOp &op)
 {
     CudaDevice *gpu = scratch->gpu;
@@ -306,16 +317,13 @@ const int32_t *choose_groups(Scratch *scratch, const AttentionOp &op)
     assert(gpu->plan.limits.positions > 0);
     assert(indexer.heads <= MOST_HEADS && indexer.budget <= INDEX_MAX_BUDGET);
 
-    Index index = {
-        indexer, op.rope, {indexer.keys.values, INDEX_WIDTH, INDEX_GROUP - 1, indexer.keys.ring}};
-    index.step = pass.step;
+    Index index = {indexer, op.rope, plain_index_history(op), pass.step};
     index.score_stride = DIVIDE_UP(gpu->plan.limits.positions, PAGE_TOKENS) * PAGE_GROUPS;
     int slab_rows = MIN(SLAB_TILES, pass.prompt_tile_count) * PAGE_TOKENS;
     index.scores =
         scratch->take<float>(MAX(slab_rows, pass.generated.capacity) * index.score_stride);
     index.choices = scratch->take<int32_t>(size_t{CHOICES_A_ROW} * pass.all.capacity);
 
-    launch(gpu, pool_kernel, {dim3(pass.all.capacity), POOL_THREADS, 0}, index);
     if (pass.generated.capacity > 0) {
         score_and_select(gpu, index, nullptr, pass.generated.capacity);
     }

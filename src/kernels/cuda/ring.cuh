@@ -11,6 +11,14 @@ struct History {
     SlotState ring;
 };
 
+/* All that one op keeps. Those with no width are not used. */
+struct Histories {
+    History each[5];
+};
+
+/* ring.cu. Launches Lookback::remember() on its own. */
+void remember_rows(CudaDevice *gpu, const Histories &histories, RowRange range);
+
 /* One row's view of its sequence's history. */
 struct Lookback {
     const History &history;
@@ -31,15 +39,20 @@ struct Lookback {
                at % ring_rows(history.depth) * history.width;
     }
 
+    /* The row that is `back` before this one. A later row of the run is less than 0 back. */
+    __device__ const Bf16 *find(int back) const
+    {
+        bool in_step = row - back >= sequence.first_row;
+        return in_step ? row_at(history.rows, row - back) : in_ring(position - back);
+    }
+
     /* Eight columns of the row that is `back` before this one; zeros before the sequence starts. */
     __device__ Octet load(int back, int column) const
     {
         if (back > position) {
             return {};
         }
-        bool in_step = row - back >= sequence.first_row;
-        return load_octet((in_step ? row_at(history.rows, row - back) : in_ring(position - back)) +
-                          column);
+        return load_octet(find(back) + column);
     }
 
     /* A block puts this row into the ring, if a later step may want it. The rows of a long run

@@ -11,10 +11,12 @@ __device__ inline float2 rope_turn(const Rope &rope, int position, int pair)
     return make_float2(turn.x * rope.scale, turn.y * rope.scale);
 }
 
-/* Norms and rotates heads. WIDTH / 8 neighbouring lanes share a head, a chunk each. */
+/* Norms and rotates heads. LANES neighbouring lanes share a head, a chunk each. Any that are left
+ * over must bring zeros. */
 template <int WIDTH>
 struct HeadRotator {
     static constexpr int CHUNKS = WIDTH / 8;
+    static constexpr int LANES = CHUNKS > 16 ? WARP : CHUNKS;
     Norm query_norm;
     Norm key_norm;
     int rope_width;
@@ -24,7 +26,7 @@ struct HeadRotator {
     __device__ HeadRotator(Norm of_queries, Norm of_keys, const Rope &rope)
         : query_norm(of_queries), key_norm(of_keys), rope_width(rope.width)
     {
-        int first = threadIdx.x % CHUNKS * 8;
+        int first = threadIdx.x % LANES % CHUNKS * 8;
         query_weight = query_norm.weight ? load_octet(query_norm.weight + first) : Octet{};
         key_weight = key_norm.weight ? load_octet(key_norm.weight + first) : Octet{};
     }
@@ -33,11 +35,11 @@ struct HeadRotator {
     __device__ uint4 apply(uint4 raw, bool is_key, const float2 *turns) const
     {
         Octet head = unpack_octet(raw);
-        float squares = reduce_lanes<CHUNKS>(add_squares(0.0F, head), Add());
+        float squares = reduce_lanes<LANES>(add_squares(0.0F, head), Add());
         Norm norm = is_key ? key_norm : query_norm;
         float scale = rsqrtf(squares / WIDTH + norm.epsilon);
 
-        int chunk = threadIdx.x % CHUNKS;
+        int chunk = threadIdx.x % LANES;
         int half = rope_width / 16; /* in chunks */
         bool first_half = chunk < half;
 #pragma unroll
@@ -45,7 +47,7 @@ struct HeadRotator {
             float weight = is_key ? key_weight.values[i] : query_weight.values[i];
             float value = norm.weight ? head.values[i] * scale * weight : head.values[i];
             float other =
-                __shfl_sync(ALL_LANES, value, first_half ? chunk + half : chunk - half, CHUNKS);
+                __shfl_sync(ALL_LANES, value, first_half ? chunk + half : chunk - half, LANES);
             if (chunk < 2 * half) {
                 float2 turn = turns[(first_half ? chunk : chunk - half) * 8 + i];
                 value = fmaf(value, turn.x, (first_half ? -other : other) * turn.y);

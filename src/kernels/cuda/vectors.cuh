@@ -13,8 +13,9 @@ enum {
 template <int WIDTH, int ROWS>
 struct Vectors {
     static constexpr int CHUNKS = WIDTH / 8;
-    static constexpr int ROWS_A_PASS = VECTOR_THREADS / CHUNKS;
-    static constexpr int PANEL = MIN(CHUNKS, 8); /* with fewer, rows share the banks' width */
+    static constexpr int STRIP = CHUNKS & -CHUNKS; /* the chunks that neighbouring threads copy */
+    static constexpr int ROWS_A_PASS = VECTOR_THREADS / STRIP;
+    static constexpr int PANEL = MIN(STRIP, 8); /* with fewer, rows share the banks' width */
     uint4 chunks[ROWS * CHUNKS];
 
     __host__ __device__ static constexpr int offset(unsigned row, unsigned chunk)
@@ -32,13 +33,16 @@ struct Vectors {
     template <typename Locate>
     __device__ void gather(int count, Locate locate)
     {
-        unsigned chunk = threadIdx.x % CHUNKS;
-        unsigned first = threadIdx.x % VECTOR_THREADS / CHUNKS;
+        unsigned chunk = threadIdx.x % STRIP;
+        unsigned first = threadIdx.x % VECTOR_THREADS / STRIP;
 #pragma unroll
         for (int rows = 0; rows < ROWS; rows += ROWS_A_PASS) {
-            uint4 *to = at(first + rows % 8, chunk) + offset(rows / 8 * 8, 0);
-            copy_async(to, locate(size_t{first} + rows) + chunk,
-                       static_cast<int>(first) < count - rows);
+            const uint4 *from = locate(size_t{first} + rows) + chunk;
+#pragma unroll
+            for (int strip = 0; strip < CHUNKS; strip += STRIP) {
+                uint4 *to = at(first + rows % 8, chunk) + offset(rows / 8 * 8, strip);
+                copy_async(to, from + strip, static_cast<int>(first) < count - rows);
+            }
         }
     }
 
