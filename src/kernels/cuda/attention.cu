@@ -1,7 +1,7 @@
 /* The attention op: which shapes the kernels take, which kernel each type of row gets, and the
  * filling of the cache. */
-#include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/index.cuh"
+#include "kernels/cuda/latent.cuh"
 
 namespace
 {
@@ -86,7 +86,19 @@ bool check_heads(const AttentionOp &op, Error *error)
 
 bool check_latent(const AttentionOp &op, Error *error)
 {
-    return refuse("a latent", error);
+    if (op.shape.head_width != LATENT_WIDTH || op.rope.width > PART_WIDTH) {
+        return error_set(
+            error, ERROR_INVALID,
+            "the GPU takes a latent of %d channels, of which up to %d are rotated, and "
+            "this model has %d with %d rotated: use --device cpu",
+            LATENT_WIDTH, PART_WIDTH, op.shape.head_width, op.rope.width);
+    }
+    if (op.gated || (op.rope.width > 0 && !op.rope.trailing) || op.pooled.value_norm.norm.weight) {
+        return refuse("a latent with output gates, leading RoPE or a norm before pooling", error);
+    }
+    assert(op.pooled.shape.ratio == 0 || op.window > 0);
+    assert(op.indexer.heads == 0 || op.window == 0 || op.pooled.shape.ratio == INDEX_GROUP);
+    return true;
 }
 
 bool check_shape(const AttentionOp &op, Error *error)
@@ -173,8 +185,13 @@ void cuda_attention(Device *device, const AttentionOp *described)
     AttentionOp op = *described;
     op.value_scale = factor_or_one(op.value_scale);
     op.cache_scales.value /= op.value_scale;
+    if (op.indexer.heads == 0) {
+        op.indexer = {};
+    }
 
-    if (op.stores_only) {
+    if (attention_is_latent(op.shape)) {
+        attend_latent(gpu, op);
+    } else if (op.stores_only) {
         store_only(gpu, op);
     } else if (op.indexer.heads > 0) {
         attend_sparse(gpu, op);

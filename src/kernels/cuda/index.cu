@@ -1,57 +1,19 @@
 /* Choosing groups takes three kernels: one pools the keys and rotates the queries, one scores every
- * finished group for each row, and one selects the best.
+ * finished group for each row, and one selects the best. The first two here are for a plain
+ * indexer. A latent's has them in latent_store.cu and index_weighted.cu.
  *
  * A layer's share of a page is its 16 pooled keys, [group][128] in BF16: one MMA's rows. The scores
  * of all the prompt rows would not fit at once, so they are made a slab of tiles at a time. */
-#include "kernels/cuda/index.cuh"
-#include "kernels/cuda/ring.cuh"
+#include "kernels/cuda/index_scores.cuh"
 #include "kernels/cuda/rope.cuh"
 
 namespace
 {
 
-constexpr int CHUNKS = INDEX_WIDTH / 8;
+constexpr int CHUNKS = KEY_CHUNKS;
 constexpr int SLAB_TILES = 16;
+constexpr size_t WEIGHTED_SLAB_BYTES = size_t{256} << 20;
 constexpr int MOST_HEADS = PLAIN_INDEX_HEADS; /* whose queries a warp keeps in registers */
-
-struct Index {
-    Indexer indexer;
-    Rope rope;
-    History raw_keys;
-    const Step *step;
-    float *scores; /* [row of the slab][score_stride] */
-    size_t score_stride;
-    int32_t *choices;
-};
-
-/* The rows that are scored together: prompt tiles, or if there are none, each generated row. */
-__device__ PromptTile slab_tile(const Index &index, const PromptTile *tiles, int i)
-{
-    if (tiles) {
-        return tiles[i];
-    }
-    if (i >= index.step->counts.generated_rows) {
-        return {};
-    }
-    StepRow row = step_rows(index.step)[i];
-    return {i, 1, row.position, row.sequence};
-}
-
-__device__ float *scores_of(const Index &index, const PromptTile *tiles, int tile, int member)
-{
-    return index.scores + (tiles ? tile * PAGE_TOKENS + member : tile) * index.score_stride;
-}
-
-__device__ const int32_t *pages_of(const Index &index, const PromptTile &tile)
-{
-    return step_pages(index.step) + step_sequences(index.step)[tile.sequence].first_page;
-}
-
-__device__ uint4 *pooled_key(const Index &index, int page, int group)
-{
-    return reinterpret_cast<uint4 *>(paged_log_page(index.indexer.keys.rows, page)) +
-           group * CHUNKS;
-}
 
 /* ---- Pooling ---- */
 
@@ -103,28 +65,16 @@ __global__ void __launch_bounds__(POOL_THREADS) pool_kernel(const __grid_constan
 /* ---- Scoring ---- */
 
 constexpr int SCORE_WARPS = PAGE_TOKENS / 8;
-constexpr int LANE_CHUNKS = CHUNKS / 4; /* a quad shares a vector */
 
-/* One page's scores for eight rows, whose queries the warp holds. Keys go straight to registers:
- * as with weights, the two operands need only agree on the order of the columns. */
+/* One page's scores for eight rows, whose queries the warp holds. */
 __device__ void score_page(const Index &index, int page,
                            const uint4 (&queries)[MOST_HEADS][LANE_CHUNKS], float (&scores)[4])
 {
-    uint4 low[LANE_CHUNKS];
-    uint4 high[LANE_CHUNKS];
-#pragma unroll
-    for (int i = 0; i < LANE_CHUNKS; i++) {
-        low[i] = pooled_key(index, page, quad_index())[4 * i + quad_lane()];
-        high[i] = pooled_key(index, page, quad_index() + 8)[4 * i + quad_lane()];
-    }
+    PageKeys keys(index, page);
 #pragma unroll
     for (const auto &query : queries) {
         float dots[4] = {};
-#pragma unroll
-        for (int i = 0; i < LANE_CHUNKS; i++) {
-            mma(dots, {low[i].x, high[i].x, low[i].y, high[i].y}, query[i].x, query[i].y);
-            mma(dots, {low[i].z, high[i].z, low[i].w, high[i].w}, query[i].z, query[i].w);
-        }
+        keys.multiply(dots, query);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             scores[i] += fmaxf(dots[i], 0.0F);
@@ -180,7 +130,7 @@ __global__ void __launch_bounds__(SCORE_WARPS *WARP, 2)
 constexpr int SELECT_THREADS = 1024;
 constexpr int DIGIT_BITS = 11;
 
-/* Scores are not negative, so their bits order them. The best are those above `bits`, and the first
+/* The scores' bits order them. The best are those above `bits`, and the first
  * `ties` of those equal to it. */
 struct Cutoff {
     uint32_t bits;
@@ -211,7 +161,7 @@ __device__ Cutoff find_cutoff(const uint32_t *scores, int count, int budget)
         int above = sum_before(counts[digit] + counts[digit - 1], &total);
         for (int value = digit; value >= digit - 1; value--) {
             if (above < cutoff.ties && above + counts[value] >= cutoff.ties) {
-                found = {cutoff.bits | value << shift, cutoff.ties - above};
+                found = {cutoff.bits | static_cast<uint32_t>(value) << shift, cutoff.ties - above};
             }
             above += counts[value];
         }
@@ -290,8 +240,12 @@ __global__ void __launch_bounds__(SELECT_THREADS, 2)
 void score_and_select(CudaDevice *gpu, const Index &index, const PromptTile *tiles, int count)
 {
     constexpr int BLOCKS_A_MULTIPROCESSOR = 2;
-    int walkers = MAX(4, BLOCKS_A_MULTIPROCESSOR * gpu->multiprocessors / count);
-    launch(gpu, score_kernel, {dim3(walkers, count), SCORE_WARPS * WARP, 0}, index, tiles);
+    if (index.raw_keys.width > 0) {
+        int walkers = MAX(4, BLOCKS_A_MULTIPROCESSOR * gpu->multiprocessors / count);
+        launch(gpu, score_kernel, {dim3(walkers, count), SCORE_WARPS * WARP, 0}, index, tiles);
+    } else {
+        score_weighted(gpu, index, tiles, count);
+    }
     launch(gpu, select_kernel, {dim3(tiles ? PAGE_TOKENS : 1, count), SELECT_THREADS, 0}, index,
            tiles);
 }
@@ -313,23 +267,30 @@ const int32_t *choose_groups(Scratch *scratch, const AttentionOp &op)
 {
     CudaDevice *gpu = scratch->gpu;
     const Pass &pass = gpu->pass;
-    const Indexer &indexer = op.indexer;
     assert(gpu->plan.limits.positions > 0);
-    assert(indexer.heads <= MOST_HEADS && indexer.budget <= INDEX_MAX_BUDGET);
+    assert(op.indexer.heads <= INDEX_MAX_HEADS && op.indexer.budget <= INDEX_MAX_BUDGET);
 
-    Index index = {indexer, op.rope, plain_index_history(op), pass.step};
+    Index index = {op.indexer, op.rope, {}, pass.step};
     index.score_stride = DIVIDE_UP(gpu->plan.limits.positions, PAGE_TOKENS) * PAGE_GROUPS;
-    int slab_rows = MIN(SLAB_TILES, pass.prompt_tile_count) * PAGE_TOKENS;
-    index.scores =
-        scratch->take<float>(MAX(slab_rows, pass.generated.capacity) * index.score_stride);
+    int slab_tiles = SLAB_TILES;
+    if (attention_is_latent(op.shape)) {
+        int fitting = WEIGHTED_SLAB_BYTES / (PAGE_TOKENS * index.score_stride * sizeof(float));
+        slab_tiles = MIN(SLAB_TILES, MAX(fitting, 1));
+    } else {
+        index.raw_keys = plain_index_history(op);
+    }
+    int slab_rows = slab_tiles * PAGE_TOKENS;
+    int rows = MAX(pass.prompt_tile_count * PAGE_TOKENS, pass.generated.capacity);
+    index.scores = scratch->take<float>(MIN(slab_rows, rows) * index.score_stride);
     index.choices = scratch->take<int32_t>(size_t{CHOICES_A_ROW} * pass.all.capacity);
 
-    if (pass.generated.capacity > 0) {
-        score_and_select(gpu, index, nullptr, pass.generated.capacity);
+    for (int first = 0; first < pass.generated.capacity; first += slab_rows) {
+        index.first_generated = first;
+        score_and_select(gpu, index, nullptr, MIN(slab_rows, pass.generated.capacity - first));
     }
-    for (int first = 0; first < pass.prompt_tile_count; first += SLAB_TILES) {
+    for (int first = 0; first < pass.prompt_tile_count; first += slab_tiles) {
         score_and_select(gpu, index, pass.prompt_tiles + first,
-                         MIN(SLAB_TILES, pass.prompt_tile_count - first));
+                         MIN(slab_tiles, pass.prompt_tile_count - first));
     }
     return index.choices;
 }
