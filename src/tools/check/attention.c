@@ -30,9 +30,15 @@ typedef enum {
     FP8 = 1 << 3,
     SINKS = 1 << 4,
     SCALED = 1 << 5, /* values */
+    WHOLE_RUN = 1 << 6,
+    SHARED_WINDOW = 1 << 7,
+    /* A second op, which only stores, then replaces the step's keys and values with others. */
+    STORED_AGAIN = 1 << 8,
 } Feature;
 
-static const char *const feature_names[] = {"norms", "gates", "apart", "fp8", "sinks", "scaled"};
+static const char *const feature_names[] = {"norms",     "gates",         "apart",
+                                            "fp8",       "sinks",         "scaled",
+                                            "whole run", "shared window", "stored again"};
 
 typedef struct {
     CheckSize size;
@@ -87,6 +93,34 @@ static const AttentionCase dense_cases[] = {
      64,
      .contexts = &contexts_hundreds,
      .window = 128},
+    {CHECK_LARGE, {64, 8, 64, 64}, SINKS, 64, .contexts = &contexts_long_turns, .window = 128},
+    {CHECK_LARGE, {64, 4, 192, 128}, SCALED, 64, .contexts = &contexts_long_turns},
+    {CHECK_LARGE, {3, 1, 192, 128}, SCALED | FP8, 64, .contexts = &contexts_hundreds},
+    {CHECK_LARGE, {2, 1, 192, 128}, NORMED | GATED, 64, .contexts = &contexts_thousands},
+    {CHECK_LARGE, {4, 2, 64, 64}, SINKS | FP8, 64, .contexts = &contexts_crowd, .window = 128},
+    {CHECK_LARGE, {3, 1, 128, 128}, SINKS, 128, .contexts = &contexts_hundreds, .window = 300},
+    {CHECK_LARGE, {2, 1, 256, 256}, GATED, 64, .contexts = &contexts_long_turns, .window = 200},
+    {CHECK_SMALL, {2, 1, 64, 64}, WHOLE_RUN, 64, .contexts = &contexts_blocks},
+    {CHECK_MEDIUM,
+     {4, 2, 128, 128},
+     NORMED | WHOLE_RUN,
+     128,
+     .contexts = &contexts_blocks,
+     .window = 5},
+    {CHECK_MEDIUM,
+     {4, 2, 128, 128},
+     FP8 | SINKS | WHOLE_RUN | SHARED_WINDOW,
+     64,
+     .contexts = &contexts_blocks,
+     .window = 128},
+    {CHECK_MEDIUM, {2, 1, 64, 64}, SHARED_WINDOW, 64, .contexts = &contexts_blocks, .window = 3},
+    {CHECK_SMALL, {2, 1, 64, 64}, STORED_AGAIN, 64, .contexts = &contexts_brief},
+    {CHECK_MEDIUM,
+     {4, 2, 128, 128},
+     NORMED | SCALED | STORED_AGAIN,
+     128,
+     .contexts = &contexts_turns,
+     .window = 20},
 };
 
 static const AttentionCase sparse_cases[] = {
@@ -141,6 +175,13 @@ static const AttentionCase sparse_cases[] = {
      .contexts = &contexts_long_turns,
      4,
      .budget = 80},
+    {CHECK_MEDIUM,
+     {2, 1, 64, 64},
+     SINKS | STORED_AGAIN,
+     64,
+     .contexts = &contexts_edges,
+     2,
+     .budget = 2},
 };
 
 static bool describe(Trial *trial, const AttentionCase *recipe)
@@ -161,8 +202,6 @@ static bool describe(Trial *trial, const AttentionCase *recipe)
     if (recipe->window > 0) {
         buffer_printf(&trial->name, ", window %d", recipe->window);
     }
-    trial->lacks_gpu_kernels = shape.value_width != shape.head_width || recipe->window > 0 ||
-                               (recipe->features & (SINKS | SCALED));
     trial_name_features(trial, recipe->features, feature_names);
     buffer_printf(&trial->name, ", %s", recipe->contexts->name);
     return true;
@@ -234,6 +273,8 @@ static AttentionOp make_op(const Operands *operands)
         .window_ring = operands->states[0],
         .cache_scales = cache_scales(recipe),
         .output = operands->outputs[0],
+        .sees_whole_run = recipe->features & WHOLE_RUN,
+        .shares_window = recipe->features & SHARED_WINDOW,
     };
     if (recipe->index_heads > 0) {
         bool apart = recipe->features & APART;
@@ -248,8 +289,14 @@ static AttentionOp make_op(const Operands *operands)
 
 static void run(Device *device, const void *operands)
 {
+    const AttentionCase *recipe = ((const Operands *)operands)->trial->recipe;
     AttentionOp op = make_op(operands);
     device->ops->attention(device, &op);
+    if (recipe->features & STORED_AGAIN) {
+        op.qkv = ((const Operands *)operands)->inputs[1];
+        op.stores_only = true;
+        device->ops->attention(device, &op);
+    }
 }
 
 /* With no query heads, the reference only fills the cache, in time linear in the context. */
@@ -393,6 +440,13 @@ static void build(Trial *trial)
     }
     trial->outputs[0].width = shape.heads * shape.value_width;
     fill_qkv(trial, recipe);
+    if (recipe->features & STORED_AGAIN) {
+        trial->inputs[1].width = qkv_width(recipe);
+        trial_fill_rows(trial, &trial->inputs[1], recipe->features & NORMED ? 0.01F : 1.0F);
+    }
+    if (recipe->features & (WHOLE_RUN | SHARED_WINDOW | STORED_AGAIN)) {
+        trial->fixed_run = CONTEXTS_BLOCK_ROWS;
+    }
     if (recipe->features & NORMED) {
         trial->vectors[QUERY_NORM] = trial_norm(trial, shape.head_width);
         trial->vectors[KEY_NORM] = trial_norm(trial, shape.head_width);

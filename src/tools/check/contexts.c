@@ -54,6 +54,9 @@ const Contexts contexts_longer = {
 const Contexts contexts_longest = {"to 9,000", LONGEST_STRIDE, {{8189, 8}, {9000, 9}, {100, 1}}};
 const Contexts contexts_one_longest = {"of 9,000", LONG_STRIDE, {{9000, 9}}};
 
+/* A drafter's blocks have no prompt rows among them. */
+const Contexts contexts_blocks = {"blocks", 0, {{0, 1}, {0, 17}, {0, 68}, {0, 150}}};
+
 void trial_set_contexts(Trial *trial, const Contexts *contexts)
 {
     TrialSequence sequences[CONTEXTS_MAX_SEQUENCES];

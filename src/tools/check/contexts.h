@@ -5,6 +5,7 @@
 
 enum {
     CONTEXTS_MAX_SEQUENCES = 40,
+    CONTEXTS_BLOCK_ROWS = 7, /* a Trial's fixed_run, which comes to cross every kind of edge */
 };
 
 typedef struct {
@@ -26,6 +27,7 @@ extern const Contexts contexts_thousands_in_turns;
 extern const Contexts contexts_longer;
 extern const Contexts contexts_longest;
 extern const Contexts contexts_one_longest;
+extern const Contexts contexts_blocks;
 
 void trial_set_contexts(Trial *trial, const Contexts *contexts);
 

@@ -4,7 +4,8 @@
 #include "tools/check/contexts.h"
 #include "tools/check/indexer.h"
 
-/* The inputs: [queries], [latent | pooled values | pooled gates], and the indexer's. */
+/* The inputs: [queries], [latent | pooled values | pooled gates, or a second latent], and the
+ * indexer's. */
 enum {
     QUERIES,
     SHARED,
@@ -36,6 +37,7 @@ enum {
 
 enum {
     ROPE_WIDTH = 64,
+    REAL_WIDTH = 512, /* the only one that a GPU takes; narrower ones keep a CPU's cases quick */
 };
 
 #define SCORE_DEVIATION 1.5F
@@ -46,12 +48,16 @@ typedef struct {
     CheckSize size;
     int heads;
     int width;
-    bool fp8; /* its latents are not normed, or two right results could round apart */
+    bool
+        fp8; /* its latents are neither normed nor turned, or two right results could round apart */
     const Contexts *contexts;
     int window;
     int ratio;
     int index_heads;
     int budget;
+    bool in_blocks; /* a run's rows see one another, and share their window */
+    /* A second op, which only stores, then replaces the step's latents with others. */
+    bool stored_again;
 } LatentCase;
 
 static const LatentCase cases[] = {
@@ -69,6 +75,27 @@ static const LatentCase cases[] = {
     {CHECK_LARGE, 8, 512, .contexts = &contexts_long_turns, .window = 128, .ratio = 4,
      .index_heads = 64, .budget = 16},
     {CHECK_LARGE, 2, 512, .contexts = &contexts_thousands_in_turns, .window = 128, .ratio = 128},
+    {CHECK_SMALL, 1, 512, .contexts = &contexts_brief_turns, .window = 9, .ratio = 4,
+     .index_heads = 3, .budget = 2},
+    {CHECK_MEDIUM, 3, 512, .contexts = &contexts_brief_turns, .index_heads = 6, .budget = 2},
+    {CHECK_MEDIUM, 2, 512, .contexts = &contexts_turns, .window = 5},
+    {CHECK_MEDIUM, 2, 512, .contexts = &contexts_blocks, .window = 21, .in_blocks = true},
+    {CHECK_MEDIUM, 2, 512, .contexts = &contexts_brief_turns, .window = 20, .stored_again = true},
+    {CHECK_MEDIUM, 1, 512, .contexts = &contexts_brief, .index_heads = 3, .budget = 2,
+     .stored_again = true},
+    {CHECK_LARGE, 2, 512, .contexts = &contexts_turns, .window = 16, .ratio = 2},
+    {CHECK_LARGE, 3, 512, .contexts = &contexts_turns, .index_heads = 8, .budget = 16, .fp8 = true},
+    {CHECK_LARGE, 2, 512, .contexts = &contexts_turns, .window = 40, .ratio = 4, .index_heads = 40,
+     .budget = 8, .fp8 = true},
+    {CHECK_LARGE, 20, 512, .contexts = &contexts_crowd, .window = 200},
+    {CHECK_LARGE, 2, 512, .contexts = &contexts_hundreds, .index_heads = 2, .budget = 512},
+    {CHECK_HUGE, 2, 512, .contexts = &contexts_thousands},
+    {CHECK_HUGE, 2, 512, .contexts = &contexts_thousands, .index_heads = 32, .budget = 4},
+    {CHECK_HUGE, 64, 512, .contexts = &contexts_long_turns, .index_heads = 32, .budget = 16},
+    {CHECK_HUGE, 64, 512, .contexts = &contexts_crowd, .window = 128, .ratio = 4, .index_heads = 64,
+     .budget = 16},
+    {CHECK_HUGE, 80, 512, .contexts = &contexts_long_turns, .window = 128, .ratio = 128,
+     .fp8 = true},
 };
 
 static bool describe(Trial *trial, int index)
@@ -79,7 +106,7 @@ static bool describe(Trial *trial, int index)
     const LatentCase *recipe = &cases[index];
     trial->recipe = recipe;
     trial->size = recipe->size;
-    trial->lacks_gpu_kernels = true;
+    trial->lacks_gpu_kernels = recipe->width != REAL_WIDTH;
     buffer_printf(&trial->name, "latent of %d, %d heads", recipe->width, recipe->heads);
     if (recipe->window > 0) {
         buffer_printf(&trial->name, ", window %d", recipe->window);
@@ -90,7 +117,8 @@ static bool describe(Trial *trial, int index)
     if (recipe->index_heads > 0) {
         buffer_printf(&trial->name, ", top %d by %d", recipe->budget, recipe->index_heads);
     }
-    buffer_printf(&trial->name, "%s, %s", recipe->fp8 ? ", fp8" : "", recipe->contexts->name);
+    buffer_printf(&trial->name, "%s%s, %s", recipe->fp8 ? ", fp8" : "",
+                  recipe->stored_again ? ", stored again" : "", recipe->contexts->name);
     return true;
 }
 
@@ -132,6 +160,8 @@ static AttentionOp describe_op(const LatentCase *recipe, float *const *vectors)
         .pooled = {pooled_shape(recipe), .gate_bias = vectors[POOLED_BIAS],
                    .norm = {vectors[POOLED_NORM], TRIAL_EPSILON}},
         .cache_scales = scales_of(recipe),
+        .sees_whole_run = recipe->in_blocks,
+        .shares_window = recipe->in_blocks,
     };
 }
 
@@ -161,8 +191,14 @@ static AttentionOp make_op(const Operands *operands)
 
 static void run(Device *device, const void *operands)
 {
+    const LatentCase *recipe = ((const Operands *)operands)->trial->recipe;
     AttentionOp op = make_op(operands);
     device->ops->attention(device, &op);
+    if (recipe->stored_again) {
+        op.latents = trial_columns(((const Operands *)operands)->inputs[SHARED], recipe->width);
+        op.stores_only = true;
+        device->ops->attention(device, &op);
+    }
 }
 
 /* With no query heads, the reference only keeps the state. */
@@ -207,6 +243,9 @@ static void make_vectors(Trial *trial, const LatentCase *recipe)
         vectors[FREQUENCIES] = trial_frequencies(trial, ROPE_WIDTH);
         vectors[SINKS] = trial_sinks(trial, recipe->heads);
     }
+    if (recipe->window > 0 && recipe->fp8) {
+        memset(vectors[FREQUENCIES].values, 0, vectors[FREQUENCIES].count * sizeof(float));
+    }
     if (recipe->ratio > 0) {
         int count = recipe->ratio * pool_source_width(pooled_shape(recipe));
         vectors[POOLED_BIAS] = trial_vector(trial, count, 0.0F, 2.0F);
@@ -233,7 +272,7 @@ static void build(Trial *trial)
 
     int pooled_columns = recipe->ratio > 0 ? 2 * pool_source_width(op.pooled.shape) : 0;
     trial->inputs[QUERIES].width = recipe->heads * recipe->width;
-    trial->inputs[SHARED].width = recipe->width + pooled_columns;
+    trial->inputs[SHARED].width = recipe->width * (recipe->stored_again ? 2 : 1) + pooled_columns;
     trial->outputs[0].width = trial->inputs[QUERIES].width;
     trial_fill_rows(trial, &trial->inputs[QUERIES], 1.0F);
     trial_fill_rows(trial, &trial->inputs[SHARED], 1.0F);
@@ -246,6 +285,7 @@ static void build(Trial *trial)
     trial->state_sizes = state_sizes;
     trial->run = run;
     trial->run_skipped = run_skipped;
+    trial->fixed_run = recipe->in_blocks || recipe->stored_again ? CONTEXTS_BLOCK_ROWS : 0;
     trial->overwrites_input = true;
     trial->tolerance = (Tolerance){.float32 = 2e-5, .rounded = 4e-2};
 }

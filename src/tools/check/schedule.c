@@ -51,9 +51,10 @@ static bool may_follow(const Scheduling *scheduling, const TrialRow *row)
 static void choose_run(const Scheduling *scheduling, Cursor *cursor)
 {
     cursor->generated = !in_prompt(scheduling, cursor);
-    int longest = cursor->generated
-                      ? longest_runs[scheduling->grouping].generated
-                      : longest_runs[scheduling->grouping].prompt - cursor->position % PAGE_TOKENS;
+    int fixed = scheduling->trial->fixed_run;
+    int of_prompt = fixed > 0 ? PAGE_TOKENS : longest_runs[scheduling->grouping].prompt;
+    int of_answer = fixed > 0 ? fixed : longest_runs[scheduling->grouping].generated;
+    int longest = cursor->generated ? of_answer : of_prompt - cursor->position % PAGE_TOKENS;
     longest = MIN(longest, cursor->sequence->length - cursor->position);
     cursor->kept = MIN(longest, 1);
     while (cursor->kept < longest &&
@@ -67,11 +68,12 @@ static void choose_run(const Scheduling *scheduling, Cursor *cursor)
 static void draft_run(Scheduling *scheduling, Cursor *cursor)
 {
     Random *random = &scheduling->random;
-    if (!cursor->generated && random_below(random, DRAFT_BEFORE_PROMPT_ODDS) != 0) {
+    bool may_cut = cursor->generated && scheduling->trial->fixed_run == 0;
+    if (!may_cut && random_below(random, DRAFT_BEFORE_PROMPT_ODDS) != 0) {
         return;
     }
     int run = 1 + (int)random_below(random, STEP_MAX_GENERATED_RUN);
-    int most_kept = cursor->generated ? (int)random_below(random, run + 1) : 0;
+    int most_kept = may_cut ? (int)random_below(random, run + 1) : 0;
     cursor->generated = true;
     cursor->kept = MIN(cursor->kept, most_kept);
     if (cursor->kept == 0 ||

@@ -114,6 +114,9 @@ struct Trial {
     void (*run)(Device *device, const void *operands);
     /* If rows are skipped and leave state: a cheap program with which the reference makes it. */
     void (*run_skipped)(Device *device, const void *operands);
+    /* For an op whose results depend on where runs end. Unless it is 0, every grouping cuts prompts
+     * into pages and answers into runs of so many rows, and keeps all of a run or none. */
+    int fixed_run;
     bool overwrites_input;
     bool has_outcomes;
     Tolerance tolerance;
