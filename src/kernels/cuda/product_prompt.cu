@@ -5,6 +5,9 @@
  * their use, and each widened fragment serves eight MMAs. The rows' activations pass through a ring
  * of stages in shared memory. A sum runs over all the columns in order, with no split.
  *
+ * L2 cannot deliver wider weights as fast as 64 rows use them up, so a large dense matrix of those
+ * takes groups of 128.
+ *
  * With rows of 8 or 4 bits (see narrow.cuh), a stage is two tiles. */
 #include "kernels/cuda/feeder.cuh"
 #include "kernels/cuda/narrow_mma.cuh"
@@ -12,16 +15,19 @@
 namespace
 {
 
-constexpr int STAGES = 4;
 constexpr int NARROW_ROW_UNIT = 32;
+constexpr int TALL_GROUP = 2 * PROMPT_GROUP;
 
+/* Two blocks fit on any card's multiprocessor. */
+template <int GROUP>
 struct Shared {
-    InputTile<PROMPT_GROUP> stages[STAGES];
-    int rows[PROMPT_GROUP];
+    static constexpr int STAGES = GROUP == TALL_GROUP ? 3 : 4;
+    InputTile<GROUP> stages[STAGES];
+    int rows[GROUP];
 };
 
-template <int BANDS>
-using Sums = float[BANDS][PROMPT_GROUP / MMA_ROWS][4];
+template <int BANDS, int GROUP>
+using Sums = float[BANDS][GROUP / MMA_ROWS][4];
 
 template <int BANDS>
 __device__ int my_first_band()
@@ -29,10 +35,11 @@ __device__ int my_first_band()
     return (blockIdx.x * FED_WARPS + warp_index()) * BANDS;
 }
 
-template <Layout LAYOUT, int BITS, int BANDS, int ROWS>
-__device__ void multiply_group(Sums<BANDS> &sums, const Product &product, int expert,
-                               Shared &shared, const E4m3Widener<LAYOUT> &widener)
+template <Layout LAYOUT, int BITS, int BANDS, int ROWS, int GROUP>
+__device__ void multiply_group(Sums<BANDS, GROUP> &sums, const Product &product, int expert,
+                               Shared<GROUP> &shared, const E4m3Widener<LAYOUT> &widener)
 {
+    constexpr int STAGES = Shared<GROUP>::STAGES;
     constexpr int TILES = stage_tiles(BITS);
     const Weights &weights = product.weights;
     int tiles = weights.band_tiles;
@@ -86,11 +93,12 @@ __device__ void multiply_group(Sums<BANDS> &sums, const Product &product, int ex
     }
 }
 
-template <Layout LAYOUT, int BITS, int BANDS>
+template <Layout LAYOUT, int BITS, int BANDS, int GROUP>
 __global__ void __launch_bounds__(FED_THREADS, 2)
     prompt_kernel(const __grid_constant__ Product product)
 {
-    __shared__ Shared shared;
+    extern __shared__ uint4 shared_memory[];
+    auto &shared = *reinterpret_cast<Shared<GROUP> *>(shared_memory);
     E4m3Widener<LAYOUT> widener = {};
     if constexpr (BITS == 8) {
         __shared__ MagnitudeTable table;
@@ -98,7 +106,7 @@ __global__ void __launch_bounds__(FED_THREADS, 2)
         widener.table = &table;
     }
     wait_for_input();
-    int expert = group_expert(product, blockIdx.y, PROMPT_GROUP);
+    int expert = group_expert(product, blockIdx.y, GROUP);
     int count = list_rows(product, blockIdx.y, shared.rows);
     if (expert == NO_EXPERT) {
         return;
@@ -106,10 +114,11 @@ __global__ void __launch_bounds__(FED_THREADS, 2)
     if (BITS == 8) {
         widener.open(product.weights, expert);
     }
-    Sums<BANDS> sums = {};
+    Sums<BANDS, GROUP> sums = {};
     constexpr int ROW_UNIT = BITS == 16 ? PROMPT_ROW_UNIT : NARROW_ROW_UNIT;
-    with_rows_rounded<ROW_UNIT, PROMPT_GROUP>(count, [&](auto rounded) {
-        multiply_group<LAYOUT, BITS, BANDS, rounded.value>(sums, product, expert, shared, widener);
+    with_rows_rounded<GROUP == TALL_GROUP ? GROUP : ROW_UNIT, GROUP>(count, [&](auto rounded) {
+        multiply_group<LAYOUT, BITS, BANDS, rounded.value, GROUP>(sums, product, expert, shared,
+                                                                  widener);
     });
     if constexpr (BITS < 16) {
         float of_weights = BITS == 8 ? widener.factor() : 1 / WIDENED_FACTOR;
@@ -127,16 +136,33 @@ __global__ void __launch_bounds__(FED_THREADS, 2)
     store_bands(product, finishes, shared.rows, sums);
 }
 
+template <Layout LAYOUT, int BITS, int BANDS, int GROUP>
+void launch_tiling(CudaDevice *gpu, const Product &product)
+{
+    dim3 blocks(DIVIDE_UP(product.weights.bands, FED_WARPS * BANDS), group_count(product, GROUP));
+    launch(gpu, prompt_kernel<LAYOUT, BITS, BANDS, GROUP>,
+           {blocks, FED_THREADS, sizeof(Shared<GROUP>)}, product);
+}
+
+bool tall_groups_pay(const CudaDevice *gpu, const Product &product)
+{
+    int blocks = group_count(product, TALL_GROUP) * DIVIDE_UP(product.weights.bands, 2 * FED_WARPS);
+    return !is_routed(product) && product.rows.capacity > PROMPT_GROUP &&
+           blocks >= 2 * gpu->multiprocessors;
+}
+
 } // namespace
 
 void multiply_prompt(CudaDevice *gpu, const Product &product)
 {
     with_operands<true>(product, [&](auto layout, auto bits) {
         constexpr Layout LAYOUT = decltype(layout)::value;
-        constexpr int BANDS = holds_fp4(LAYOUT) ? 4 : 2;
-        dim3 blocks(DIVIDE_UP(product.weights.bands, FED_WARPS * BANDS),
-                    group_count(product, PROMPT_GROUP));
-        launch(gpu, prompt_kernel<LAYOUT, decltype(bits)::value, BANDS>, {blocks, FED_THREADS, 0},
-               product);
+        if constexpr (holds_fp4(LAYOUT)) {
+            launch_tiling<LAYOUT, decltype(bits)::value, 4, PROMPT_GROUP>(gpu, product);
+        } else if (tall_groups_pay(gpu, product)) {
+            launch_tiling<LAYOUT, 16, 2, TALL_GROUP>(gpu, product);
+        } else {
+            launch_tiling<LAYOUT, 16, 2, PROMPT_GROUP>(gpu, product);
+        }
     });
 }
