@@ -112,7 +112,7 @@ typedef struct {
     Narrowing narrowing; /* not with samples_only */
     /* Unless it is 0, the matrix's rows are so many equal groups, each a multiple of
      * MATRIX_ROW_UNIT. The first reads the input's first columns, the second the next, and so on;
-     * any more are not read. Not with a norm, a gated matrix or a narrowing. */
+     * any more are not read. Not with a norm, a matrix of several parts or a narrowing. */
     int groups;
 } LinearOp;
 
@@ -381,7 +381,8 @@ typedef struct {
     const float *router_bias; /* NULL, or as in a linear op */
     ScoreKind score;
     const float *choice_bias; /* NULL, or added to the scores for choosing; not with a softmax */
-    /* NULL, or [token][top_k]: whole numbers that name a row's experts, in place of the best. */
+    /* NULL, or [token][top_k]: whole numbers that name a row's experts, in place of the best.
+     * Not with a softmax either. */
     const float *experts_by_token;
     PagedLog tokens; /* for those */
     int top_k;

@@ -7,6 +7,17 @@ namespace
 /* From here on, a pass that only puts the input in panels costs less than it saves. */
 constexpr int TALL_BANDS = 256;
 
+/* The op's groups are the product's slices, and each has a row of the output to itself. */
+void cut_into_slices(Product &product, int slices)
+{
+    Weights &weights = product.weights;
+    product.slices = slices;
+    product.output.rows.width /= slices;
+    weights.output_width /= slices;
+    weights.bands /= slices;
+    weights.factors_an_expert = weights.layout == LAYOUT_FP8 ? weights.output_width : 0;
+}
+
 void run_linear(CudaDevice *gpu, const LinearOp *op, RowRange range)
 {
     if (range.capacity == 0) {
@@ -18,15 +29,19 @@ void run_linear(CudaDevice *gpu, const LinearOp *op, RowRange range)
     product.bias = op->bias;
     product.output = op->output;
     product.rows = range;
-    if (!op->samples_only && is_single(range) && fits_single(gpu, op->matrix)) {
+    if (op->groups > 0) {
+        assert(op->matrix->shape.part_count == 1);
+        cut_into_slices(product, op->groups);
+    } else if (!op->samples_only && is_single(range) && fits_single(gpu, op->matrix)) {
         multiply_single(gpu, {op->input, {product}});
         return;
     }
     bool narrows = range.prompt && op->narrowing.bits != 0;
     product.input_in_panels = uses_wgmma(gpu, range) && !narrows &&
                               (op->input.norm.weight || product.weights.bands >= TALL_BANDS);
-    product.input =
-        prepare_input(&scratch, op->input, {range, op->samples_only, product.input_in_panels});
+    int columns = op->groups * op->matrix->shape.columns;
+    product.input = prepare_input(&scratch, op->input,
+                                  {range, op->samples_only, product.input_in_panels, columns});
     if (narrows) {
         narrow_input(&scratch, &product, op->narrowing, {});
     }

@@ -249,6 +249,10 @@ Weights describe_weights(const MatrixShape &shape, const MatrixPlan &plan)
     weights.factors_an_expert = plan.factors_an_expert;
     weights.output_width = matrix_output_width(&shape);
     weights.gated = shape.gated;
+    Activation given = shape.activation;
+    weights.activation = {given.limit > 0 ? given.limit : INFINITY, factor_or_one(given.slope),
+                          given.up_offset};
+    weights.gates_plainly = given.limit == 0 && given.slope == 0 && given.up_offset == 0;
     int end = 0;
     for (int part = 0; part < MATRIX_MAX_PARTS - 1; part++) {
         end += shape.part_rows[part] / BAND_ROWS;

@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     float *to = static_cast<float *>(output.rows.data) + row * width + column;
     Octet sum = output.add ? load_octet(to) : Octet{};
     Octet of_shared = shared ? load_octet(shared + row * width + column) : Octet{};
-    float shared_gate = shared ? shared_logit(routing, row) : 0.0F;
+    float shared_gate = shared_weight(routing, row);
     for (int first = 0; first < routing.top_k; first += BATCH) {
         uint4 values[BATCH];
         float weights[BATCH];
@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(THREADS, 1)
             add_scaled(sum, unpack_octet(values[i]), weights[i]);
         }
     }
-    add_scaled(sum, of_shared, sigmoid(shared_gate));
+    add_scaled(sum, of_shared, shared_gate);
     store_octet(to, sum);
 }
 
@@ -55,22 +55,31 @@ void multiply_rows(CudaDevice *gpu, Product &product, RowRange range)
     multiply(gpu, product);
 }
 
-void multiply_experts(Scratch *scratch, const MoeOp *op, const Routing &routing, Product &gate_up,
-                      Product &down)
+/* Returns a row for each pair. */
+const Bf16 *run_experts(Scratch *scratch, const MoeOp *op, const Routing &routing, Product gate_up)
 {
     CudaDevice *gpu = scratch->gpu;
     RowRange range = routing.rows;
-    if (!range.prompt || op->narrowing.bits == 0) {
+    size_t pairs = static_cast<size_t>(range.first + range.capacity) * op->top_k;
+    gate_up.bias = op->gate_up_bias;
+    gate_up.groups = routing.groups;
+    gate_up.pairs_an_input = op->top_k;
+    gate_up.groups_are_new = true;
+    Product down = product_into(scratch, op->down, gate_up.output.rows.data, pairs, FORMAT_BF16);
+    down.bias = op->down_bias;
+    down.groups = routing.groups;
+    down.pairs_an_input = 1;
+    if (gate_up.bits == 0) {
         multiply_rows(gpu, gate_up, range);
         multiply_rows(gpu, down, range);
-        return;
+    } else {
+        multiply(gpu, gate_up);
+        down.rows = range;
+        narrow_input(scratch, &down, op->narrowing,
+                     {op->top_k, routing.chosen, op->down_input_scales});
+        multiply(gpu, down);
     }
-    gate_up.rows = down.rows = range;
-    gate_up.input_in_panels = uses_wgmma(gpu, range);
-    narrow_input(scratch, &gate_up, op->narrowing, {});
-    multiply(gpu, gate_up);
-    narrow_input(scratch, &down, op->narrowing, {op->top_k, routing.chosen, op->down_input_scales});
-    multiply(gpu, down);
+    return static_cast<const Bf16 *>(down.output.rows.data);
 }
 
 /* Returns the shared expert's output. */
@@ -119,15 +128,23 @@ void run_single(CudaDevice *gpu, const MoeOp *op, RowRange range)
                     static_cast<const Bf16 *>(shared.products[0].output.rows.data));
 }
 
+/* Those kernels count every instruction, and so know only a softmax and no biases. The models that
+ * have more also have experts too large for them. */
+bool suits_single(const CudaDevice *gpu, const MoeOp *op)
+{
+    bool is_plain = op->score == SCORE_SOFTMAX && !op->router_bias && !op->gate_up_bias &&
+                    !op->down_bias && matrix_weights(op->gate_up).gates_plainly;
+    return is_plain && fits_single(gpu, op->router) && fits_single(gpu, op->gate_up) &&
+           fits_single(gpu, op->down, op->top_k) && fits_single(gpu, op->shared_gate_up) &&
+           fits_single(gpu, op->shared_down);
+}
+
 void run_moe(CudaDevice *gpu, const MoeOp *op, RowRange range)
 {
     if (range.capacity == 0) {
         return;
     }
-    bool fits = fits_single(gpu, op->router) && fits_single(gpu, op->gate_up) &&
-                fits_single(gpu, op->down, op->top_k) && fits_single(gpu, op->shared_gate_up) &&
-                fits_single(gpu, op->shared_down);
-    if (is_single(range) && fits && !gpu->measuring) {
+    if (is_single(range) && suits_single(gpu, op) && !gpu->measuring) {
         run_single(gpu, op, range);
         return;
     }
@@ -137,25 +154,25 @@ void run_moe(CudaDevice *gpu, const MoeOp *op, RowRange range)
     const Bf16 *normed = prepare_input(&scratch, op->input, {range, false, uses_wgmma(gpu, range)});
 
     Product router = product_into(&scratch, op->router, normed, rows, FORMAT_F32);
+    router.bias = op->router_bias;
     multiply_rows(gpu, router, range);
+
+    Product gate_up = product_into(&scratch, op->gate_up, normed, pairs, FORMAT_BF16);
+    bool narrows = range.prompt && op->narrowing.bits != 0;
+    if (narrows) { /* beside the router, which leaves half of the GPU idle */
+        gate_up.rows = range;
+        gate_up.input_in_panels = uses_wgmma(gpu, range);
+        narrow_input(&scratch, &gate_up, op->narrowing, {}, true);
+    }
     const Bf16 *shared = op->shared_down ? run_shared_expert(&scratch, op, normed, range) : nullptr;
 
     Routing routing = plan_routing(&scratch, op, range);
     routing.logits = router.output.rows;
     route(gpu, routing);
-
-    Product gate_up = product_into(&scratch, op->gate_up, normed, pairs, FORMAT_BF16);
-    gate_up.groups = routing.groups;
-    gate_up.pairs_an_input = op->top_k;
-    gate_up.groups_are_new = true;
-    Product down = product_into(&scratch, op->down, gate_up.output.rows.data, pairs, FORMAT_BF16);
-    down.groups = routing.groups;
-    down.pairs_an_input = 1;
-    multiply_experts(&scratch, op, routing, gate_up, down);
+    const Bf16 *results = run_experts(&scratch, op, routing, gate_up);
 
     dim3 blocks(range.capacity, DIVIDE_UP(op->output.rows.width, 8 * THREADS));
-    launch(gpu, combine_kernel, {blocks, THREADS, 0}, routing,
-           static_cast<const Bf16 *>(down.output.rows.data), shared, op->output);
+    launch(gpu, combine_kernel, {blocks, THREADS, 0}, routing, results, shared, op->output);
 }
 
 } // namespace

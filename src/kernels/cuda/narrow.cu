@@ -22,6 +22,7 @@ struct Job {
     bool for_wgmma;
     float input_scale;
     ExpertScales by_expert;
+    bool alongside;
     uint32_t *words;
     float *factors;
 };
@@ -118,14 +119,8 @@ __device__ void round_to_nvfp4(const Job &job, const Bf16 *row, uint32_t *words,
 }
 
 template <int BITS>
-__global__ void __launch_bounds__(WARPS *WARP) narrow_kernel(const __grid_constant__ Job job)
+__device__ void round_row(const Job &job, size_t row)
 {
-    size_t row = job.range.first * job.inputs_a_row + blockIdx.x * WARPS + warp_index();
-    bool present = row < static_cast<size_t>(*job.range.end) * job.inputs_a_row;
-    wait_for_input();
-    if (!present) {
-        return;
-    }
     const Bf16 *from = job.input + row * job.width;
     uint32_t *to = job.words + row * DIVIDE_UP(job.width, STAGE_COLUMNS) * STAGE_WORDS;
     float factor = job.input_scale;
@@ -142,9 +137,29 @@ __global__ void __launch_bounds__(WARPS *WARP) narrow_kernel(const __grid_consta
     }
 }
 
+template <int BITS>
+__global__ void __launch_bounds__(WARPS *WARP) narrow_kernel(const __grid_constant__ Job job)
+{
+    size_t row = job.range.first * job.inputs_a_row + blockIdx.x * WARPS + warp_index();
+    bool present = row < static_cast<size_t>(*job.range.end) * job.inputs_a_row;
+    if (job.alongside) {
+        __threadfence(); /* empties L1, as a wait would */
+    } else {
+        wait_for_input();
+    }
+    if (present) {
+        round_row<BITS>(job, row);
+    }
+    /* One block's wait holds up the kernel's end, and the others make room for the rest. */
+    if (job.alongside && blockIdx.x == gridDim.x - 1) {
+        wait_for_input();
+    }
+}
+
 } // namespace
 
-void narrow_input(Scratch *scratch, Product *product, Narrowing narrowing, ExpertScales by_expert)
+void narrow_input(Scratch *scratch, Product *product, Narrowing narrowing, ExpertScales by_expert,
+                  bool alongside)
 {
     assert(narrowing.bits == 4 ? holds_nvfp4(product->weights.layout)
                                : holds_fp4(product->weights.layout));
@@ -157,6 +172,7 @@ void narrow_input(Scratch *scratch, Product *product, Narrowing narrowing, Exper
         .for_wgmma = uses_wgmma(scratch->gpu, product->rows, narrowing.bits),
         .input_scale = narrowing.input_scale,
         .by_expert = by_expert,
+        .alongside = alongside,
     };
     size_t rows = static_cast<size_t>(job.range.first + job.range.capacity) * job.inputs_a_row;
     job.words = scratch->take<uint32_t>(rows * DIVIDE_UP(job.width, STAGE_COLUMNS) * STAGE_WORDS);

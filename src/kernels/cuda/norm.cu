@@ -71,7 +71,7 @@ __global__ void gather_kernel(Rows input, Target target)
 {
     int source = target.source();
     wait_for_input();
-    for (int i = 8 * threadIdx.x; source != NO_ROW && i < input.width; i += 8 * blockDim.x) {
+    for (int i = 8 * threadIdx.x; source != NO_ROW && i < target.rows.width; i += 8 * blockDim.x) {
         target.store(i, *reinterpret_cast<const uint4 *>(row_at<Bf16>(input, source) + i));
     }
 }
@@ -80,11 +80,11 @@ __global__ void gather_kernel(Rows input, Target target)
 
 const Bf16 *prepare_input(Scratch *scratch, const Input &input, const Preparation &how)
 {
-    if (!input.norm.weight && !how.of_samples && !how.in_panels) {
+    int width = how.columns > 0 ? how.columns : input.rows.width;
+    if (!input.norm.weight && !how.of_samples && !how.in_panels && width == input.rows.width) {
         return static_cast<const Bf16 *>(input.rows.data);
     }
     CudaDevice *gpu = scratch->gpu;
-    int width = input.rows.width;
     size_t count = how.range.first + how.range.capacity;
     Bf16 *rows = scratch->take<Bf16>(count * width);
     Target target = {{rows, width, FORMAT_BF16}, how, gpu->pass.step};

@@ -2,7 +2,8 @@
  *
  * A block multiplies some bands with one group of rows. A dense matrix takes its rows in order.
  * Routed experts take the groups that routing.cu has made, in which a row stands once for each
- * expert that it chose, as a pair: row * top_k + choice.
+ * expert that it chose, as a pair: row * top_k + choice. A dense matrix in slices is like so many
+ * experts that every row chooses, each with an input of its own.
  *
  * Rows are the MMA's columns, which never meet, so a row's bits do not depend on its group. */
 #pragma once
@@ -20,6 +21,7 @@ enum {
     NO_EXPERT = -1,
 };
 
+/* With a size of 1 the pairs are not sorted: group i is pair i, and there is no list of them. */
 struct Groups {
     int size;
     int capacity;
@@ -30,7 +32,7 @@ struct Groups {
 struct Product {
     Weights weights;
     const Bf16 *input;
-    const float *bias;
+    const float *bias; /* expert after expert */
     Output output;
     RowRange rows;
     Groups groups;       /* only for routed experts */
@@ -42,6 +44,7 @@ struct Product {
     /* narrow_input() sets these. The input is then as narrow.cuh says. */
     int bits;
     const float *input_factors;
+    int slices; /* of a dense matrix; or 0 */
 };
 
 static inline bool uses_wgmma(const CudaDevice *gpu, RowRange rows, int bits = 0)
@@ -82,6 +85,8 @@ static inline int generated_group_size(int rows)
 
 bool streaming_pays(const CudaDevice *gpu, const Product &product);
 void multiply_streamed(CudaDevice *gpu, const Product &product);
+bool pairs_fit(const CudaDevice *gpu, const Matrix *matrix);
+void multiply_pairs_apart(CudaDevice *gpu, const Product &product);
 void multiply_split(CudaDevice *gpu, const Product &product);
 void multiply_prompt(CudaDevice *gpu, const Product &product);
 void multiply_hopper(CudaDevice *gpu, const Product &product);
@@ -92,6 +97,8 @@ static inline void multiply(CudaDevice *gpu, const Product &product)
         multiply_hopper(gpu, product);
     } else if (product.rows.prompt) {
         multiply_prompt(gpu, product);
+    } else if (product.groups.size == 1) {
+        multiply_pairs_apart(gpu, product);
     } else if (streaming_pays(gpu, product)) {
         multiply_streamed(gpu, product);
     } else {
@@ -116,6 +123,7 @@ struct Preparation {
     RowRange range;
     bool of_samples; /* row i is that of sample i */
     bool in_panels;
+    int columns; /* unless it is 0, only so many of the first; not with a norm */
 };
 
 /* norm.cu. The BF16 rows of an input, in scratch unless they can serve as they are. */
@@ -128,8 +136,10 @@ struct ExpertScales {
     const float *scales;   /* NULL, or one for each expert in place of the narrowing's */
 };
 
-/* narrow.cu. Replaces the input of a product of prompt rows with a narrow one in scratch. */
-void narrow_input(Scratch *scratch, Product *product, Narrowing narrowing, ExpertScales by_expert);
+/* narrow.cu. Replaces the input of a product of prompt rows with a narrow one in scratch. It runs
+ * `alongside` the kernel before it if the input is older than that (see release_next()). */
+void narrow_input(Scratch *scratch, Product *product, Narrowing narrowing, ExpertScales by_expert,
+                  bool alongside = false);
 
 __host__ __device__ inline bool is_routed(const Product &product)
 {
@@ -138,26 +148,37 @@ __host__ __device__ inline bool is_routed(const Product &product)
 
 static inline int group_count(const Product &product, int size)
 {
-    return is_routed(product) ? product.groups.capacity : DIVIDE_UP(product.rows.capacity, size);
+    return is_routed(product) ? product.groups.capacity
+                              : DIVIDE_UP(product.rows.capacity, size) * MAX(product.slices, 1);
 }
 
-/* Groups are read past L1, which may still hold those of the layer before. */
-__device__ inline int group_expert(const Product &product, int group, int size)
-{
-    if (is_routed(product)) {
-        return __ldcg(&product.groups.experts[group]);
-    }
-    return product.rows.first + group * size < *product.rows.end ? 0 : NO_EXPERT;
-}
-
-/* The output row of a group's member, or NO_ROW. */
+/* The output row of a group's member, or NO_ROW. Groups are read past L1, which may still hold
+ * those of the layer before. */
 __device__ inline int group_row(const Product &product, int group, int size, int member)
 {
     if (is_routed(product)) {
         return __ldcg(&product.groups.pairs[group * size + member]);
     }
+    if (product.slices > 0) {
+        int row = product.rows.first + group / product.slices * size + member;
+        return row < *product.rows.end ? row * product.slices + group % product.slices : NO_ROW;
+    }
     int row = product.rows.first + group * size + member;
     return row < *product.rows.end ? row : NO_ROW;
+}
+
+/* Of a matrix that is not routed. */
+__device__ inline int group_slice(const Product &product, int group)
+{
+    return product.slices > 0 ? group % product.slices : 0;
+}
+
+__device__ inline int group_expert(const Product &product, int group, int size)
+{
+    if (is_routed(product)) {
+        return __ldcg(&product.groups.experts[group]);
+    }
+    return group_row(product, group, size, 0) != NO_ROW ? group_slice(product, group) : NO_EXPERT;
 }
 
 __device__ inline size_t input_index(const Product &product, int output_row)
@@ -202,15 +223,31 @@ __device__ inline Finish load_finish(const Product &product, int expert, int ban
     int second_bias = weights.gated ? finish.column + weights.output_width
                                     : min(finish.column + 1, weights.output_width - 1);
     if (product.bias && finish.column < weights.output_width) {
-        finish.bias = make_float2(product.bias[finish.column], product.bias[second_bias]);
+        const float *bias = product.bias + (expert * weights.output_width << weights.gated);
+        finish.bias = make_float2(bias[finish.column], bias[second_bias]);
     }
     return finish;
 }
 
-/* What a gated matrix stores. */
-__device__ inline Bf16 gate_pair(float2 sums)
+__device__ inline Bf16 gate_plainly(float2 sums)
 {
     return __float2bfloat16(silu(sums.x) * sums.y);
+}
+
+/* Calls `run` with the function that makes what a gated matrix stores of its two sums. */
+template <typename Run>
+__device__ inline void with_gate(const Weights &weights, Run run)
+{
+    if (weights.gates_plainly) {
+        run([](float2 sums) { return gate_plainly(sums); });
+        return;
+    }
+    run([&](float2 sums) {
+        const Activation &how = weights.activation;
+        float gate = fminf(sums.x, how.limit);
+        float up = fmaxf(fminf(sums.y, how.limit), -how.limit);
+        return __float2bfloat16(gate * sigmoid(how.slope * gate) * (up + how.up_offset));
+    });
 }
 
 __device__ inline float2 finish_sums(const Finish &finish, float2 sums)
@@ -266,8 +303,10 @@ __device__ inline void store_sums(const Product &product, const Finish &finish,
     for_each_row([&](int, float2 &sum) { sum = finish_sums(finish, sum); });
 
     if (product.weights.gated) {
-        for_each_row(
-            [&](int row, float2 &sum) { *output_at<Bf16>(product, row, column) = gate_pair(sum); });
+        with_gate(product.weights, [&](auto gate) {
+            for_each_row(
+                [&](int row, float2 &sum) { *output_at<Bf16>(product, row, column) = gate(sum); });
+        });
     } else if (product.weights.output_width % 2 != 0) {
         for_each_row([&](int row, float2 &sum) {
             store_unaligned(product, row, column, sum.x);

@@ -338,8 +338,10 @@ __device__ void store_patch(const Product &product, const Sums &sums,
     if (product.weights.gated) {
         OutputColumn<Bf16> to(product, product.output_in_panels ? panel_column(column) : column);
         int step = product.output_in_panels ? panel_column(BAND_ROWS / 2) : BAND_ROWS / 2;
-        for_each([&](int row, int band, float2 sum) {
-            store_if(wanted(row, band), to[row] + band * step, gate_pair(sum));
+        with_gate(product.weights, [&](auto gate) {
+            for_each([&](int row, int band, float2 sum) {
+                store_if(wanted(row, band), to[row] + band * step, gate(sum));
+            });
         });
     } else if (width % 2 != 0) {
         for_each([&](int row, int band, float2 sum) {

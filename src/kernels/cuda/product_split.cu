@@ -81,7 +81,8 @@ __device__ Patch load_patch(const Product &product, int index)
 {
     int member = index % COLUMNS * MMA_ROWS + 2 * quad_lane();
     Patch patch;
-    patch.finish = load_finish(product, 0, blockIdx.y * BANDS + index / COLUMNS);
+    patch.finish = load_finish(product, group_slice(product, blockIdx.x),
+                               blockIdx.y * BANDS + index / COLUMNS);
     patch.rows[0] = group_row(product, blockIdx.x, COLUMNS * MMA_ROWS, member);
     patch.rows[1] = group_row(product, blockIdx.x, COLUMNS * MMA_ROWS, member + 1);
     return patch;
@@ -128,7 +129,8 @@ __global__ void __maxnreg__(REGISTERS)
 #pragma unroll
     for (int band = 0; band < BANDS; band++) {
         int clamped = min(static_cast<int>(blockIdx.y) * BANDS + band, weights.bands - 1);
-        warp.bands[band] = band_at(weights, 0, clamped) + tile_offset(LAYOUT, first_tile);
+        warp.bands[band] = band_at(weights, group_slice(product, blockIdx.x), clamped) +
+                           tile_offset(LAYOUT, first_tile);
     }
     warp.load_weights(0);
 #pragma unroll

@@ -13,12 +13,77 @@ constexpr int THREADS = MOE_MAX_EXPERTS;
 constexpr int WARPS = THREADS / WARP;
 constexpr int CHOOSE_WARPS = 4;
 constexpr int GROUPING_BLOCKS = 32;
+constexpr int MOST_UNSORTED_ROWS = 2;
+
+/* A score that depends on no other expert's. */
+template <ScoreKind KIND>
+__device__ float own_score(float logit)
+{
+    if (KIND == SCORE_SIGMOID) {
+        return sigmoid(logit);
+    }
+    float small = __expf(-fabsf(logit)); /* 1 + small would lose its bits */
+    float series = small * (1.0F - small * (0.5F - small * (1.0F / 3)));
+    float softplus = fmaxf(logit, FLT_MIN) + (small < 0.03F ? series : __logf(1.0F + small));
+    return softplus * rsqrtf(softplus);
+}
+
+__device__ int listed_expert(const Routing &routing, int row)
+{
+    int position = step_rows(routing.step)[row].position;
+    size_t token = *token_log_entry(routing.tokens, step_row_pages(routing.step, row), position);
+    const float *experts = routing.experts_by_token + token * routing.top_k;
+    return lane_index() < routing.top_k ? static_cast<int>(experts[lane_index()]) : NO_EXPERT;
+}
+
+/* Trained biases may share a large offset, which would leave a key few bits for the rest. */
+template <int HELD, ScoreKind KIND>
+__device__ int best_expert(const Routing &routing, const float *logits)
+{
+    const float *biases = routing.choice_bias;
+    Ranking<HELD> ranking;
+    ranking.rank(routing, [&](uint32_t expert) {
+        return own_score<KIND>(logits[expert]) + (biases ? biases[expert] - biases[0] : 0.0F);
+    });
+    int expert = NO_EXPERT;
+#pragma unroll 1
+    for (int choice = 0; choice < routing.top_k; choice++) {
+        int next = ranking.next();
+        expert = choice == lane_index() ? next : expert;
+    }
+    return expert;
+}
+
+/* As choose_experts(), with no softmax. */
+template <int HELD, ScoreKind KIND>
+__device__ Choice choose_by_own_scores(const Routing &routing, int row)
+{
+    const float *logits = row_at<float>(routing.logits, row);
+    int expert = routing.experts_by_token ? listed_expert(routing, row)
+                                          : best_expert<HELD, KIND>(routing, logits);
+    float score = expert == NO_EXPERT ? 0.0F : own_score<KIND>(logits[expert]);
+    float total = routing.renormalize ? reduce_lanes(score, Add()) + MOE_LEAST_TOTAL : 1.0F;
+    return {expert, score / total * routing.weight_scale};
+}
+
+template <int HELD>
+__device__ Choice choose(const Routing &routing, int row)
+{
+    switch (routing.score) {
+    case SCORE_SOFTMAX:
+        return choose_experts<HELD>(routing, row);
+    case SCORE_SIGMOID:
+        return choose_by_own_scores<HELD, SCORE_SIGMOID>(routing, row);
+    default:
+        return choose_by_own_scores<HELD, SCORE_ROOT_SOFTPLUS>(routing, row);
+    }
+}
 
 /* Lane i stores choice i, and returns its expert. */
 template <int HELD>
 __device__ int store_choices(const Routing &routing, int row)
 {
-    Choice choice = choose_experts<HELD>(routing, row);
+    Choice choice = choose<HELD>(routing, row);
     if (choice.expert != NO_EXPERT) {
         routing.chosen[row * routing.top_k + lane_index()] = choice.expert;
         routing.weights[row * routing.top_k + lane_index()] = choice.weight;
@@ -66,6 +131,9 @@ __device__ void group_pairs(const Routing &routing, int end_row, int *cursors,
     if (!routing.rows.prompt && blockIdx.x == 0 && threadIdx.x == 0) {
         atomicAdd(routed_experts, distinct);
     }
+    if (groups.size == 1) {
+        return;
+    }
     int count = DIVIDE_UP(pairs, groups.size);
     int total = 0;
     int first = sum_before(count, &total);
@@ -98,6 +166,9 @@ __global__ void __launch_bounds__(THREADS)
     counts[threadIdx.x] = 0;
     int row = routing.rows.first + warp_index();
     int end_row = *routing.rows.end;
+    if (routing.choice_bias && warp_index() == 0) {
+        prefetch(routing.choice_bias, routing.experts / 4 * 16);
+    }
     __syncthreads();
     wait_for_input();
     int expert = row < end_row ? store_choices<HELD>(routing, row) : NO_EXPERT;
@@ -146,6 +217,13 @@ void launch_routing(CudaDevice *gpu, const Routing &routing)
     launch(gpu, group_kernel, {GROUPING_BLOCKS, THREADS, 0}, routing, gpu->pass.routed_experts);
 }
 
+/* An expert that several of the rows choose is then read for each. */
+bool stays_unsorted(const CudaDevice *gpu, const MoeOp *op, RowRange rows)
+{
+    bool are_few = rows.capacity <= MOST_UNSORTED_ROWS;
+    return are_few && !rows.prompt && pairs_fit(gpu, op->gate_up) && pairs_fit(gpu, op->down);
+}
+
 } // namespace
 
 Routing plan_routing(Scratch *scratch, const MoeOp *op, RowRange rows)
@@ -155,12 +233,24 @@ Routing plan_routing(Scratch *scratch, const MoeOp *op, RowRange rows)
     routing.experts = op->gate_up->shape.experts;
     routing.top_k = op->top_k;
     routing.renormalize = op->renormalize;
+    routing.has_shared_gate = op->router->shape.part_count > 1;
+    routing.score = op->score;
+    routing.weight_scale = factor_or_one(op->weight_scale);
+    routing.choice_bias = op->choice_bias;
+    routing.experts_by_token = op->experts_by_token;
+    routing.tokens = op->tokens;
+    routing.step = scratch->gpu->pass.step;
+    assert(op->score != SCORE_SOFTMAX || (!op->choice_bias && !op->experts_by_token));
     size_t pairs_to_end = static_cast<size_t>(rows.first + rows.capacity) * op->top_k;
     routing.chosen = scratch->take<int32_t>(pairs_to_end);
     routing.weights = scratch->take<float>(pairs_to_end);
 
-    /* Room for twice an expert's fair share, so that most experts are read by one group. */
     int pairs = rows.capacity * op->top_k;
+    if (stays_unsorted(scratch->gpu, op, rows)) {
+        routing.groups = {1, pairs, routing.chosen};
+        return routing;
+    }
+    /* Room for twice an expert's fair share, so that most experts are read by one group. */
     int fair_share = DIVIDE_UP(pairs, routing.experts);
     Groups &groups = routing.groups;
     int prompt_size =

@@ -9,6 +9,15 @@ struct Routing {
     int experts;
     int top_k;
     bool renormalize;
+    bool has_shared_gate;
+    ScoreKind score;
+    float weight_scale;
+    const float *choice_bias;
+    /* As in the op. */
+    const float *experts_by_token;
+    PagedLog tokens;
+    const Step *step;
+
     int32_t *chosen; /* [pair]: the expert */
     float *weights;  /* [pair] */
     Groups groups;
@@ -39,36 +48,44 @@ struct Choice {
     float weight;
 };
 
-/* The logit of the shared expert's gate. Logits are read past L1, like groups. */
-__device__ inline float shared_logit(const Routing &routing, int row)
+/* Of the shared expert. Logits are read past L1, like groups. */
+__device__ inline float shared_weight(const Routing &routing, int row)
 {
-    return __ldcg(row_at<float>(routing.logits, row) + ROUND_UP(routing.experts, BAND_ROWS));
+    const float *logit = row_at<float>(routing.logits, row) + ROUND_UP(routing.experts, BAND_ROWS);
+    return routing.has_shared_gate ? sigmoid(__ldcg(logit)) : 1.0F;
 }
 
 /* A warp goes through one row's experts, from the best down.
  *
- * A key is a logit's ordered bits, with the lowest 7 to 10 replaced by the expert's index, so the
- * lowest index wins a tie and one reduction finds each choice. What is left of a logit is still at
- * least 64 times finer than BF16. */
+ * A key is the ordered bits of a logit or a biased score, with the lowest 7 to 10 replaced by the
+ * expert's index, so the lowest index wins a tie and one reduction finds each choice. What is left
+ * is still at least 64 times finer than BF16. */
 template <int HELD>
 struct Ranking {
     static constexpr uint32_t INDEX_BITS = HELD * WARP - 1;
     uint32_t keys[HELD];
     uint32_t last = 0; /* the latest choice */
 
-    /* Before its wait a kernel must read PAST_L1, which may still hold the layer before's. */
+    /* By standing(expert). */
+    template <typename Standing>
+    __device__ void rank(const Routing &routing, Standing standing)
+    {
+#pragma unroll
+        for (int i = 0; i < HELD; i++) {
+            uint32_t expert = i * WARP + lane_index();
+            uint32_t ordered = sampling_key(standing(min(expert, routing.experts - 1)), 0) >> 32;
+            keys[i] = expert < routing.experts ? (ordered | INDEX_BITS) - expert : 0;
+        }
+    }
+
+    /* By logit. Before its wait a kernel must read PAST_L1, which may still hold the layer
+     * before's. */
     template <bool PAST_L1 = false>
     __device__ void load(const Routing &routing, int row)
     {
         const float *logits = row_at<float>(routing.logits, row);
-#pragma unroll
-        for (int i = 0; i < HELD; i++) {
-            uint32_t expert = i * WARP + lane_index();
-            const float *at = &logits[min(expert, routing.experts - 1)];
-            float logit = PAST_L1 ? __ldcg(at) : *at;
-            uint32_t ordered = sampling_key(logit, 0) >> 32;
-            keys[i] = expert < routing.experts ? (ordered | INDEX_BITS) - expert : 0;
-        }
+        rank(routing,
+             [&](uint32_t expert) { return PAST_L1 ? __ldcg(&logits[expert]) : logits[expert]; });
     }
 
     __device__ static float logit_of(uint32_t key)
@@ -89,7 +106,7 @@ struct Ranking {
     }
 };
 
-/* Lane i gets choice i, or NO_EXPERT. */
+/* With a softmax. Lane i gets choice i, or NO_EXPERT. */
 template <int HELD>
 __device__ inline Choice choose_experts(const Routing &routing, int row)
 {
@@ -111,5 +128,5 @@ __device__ inline Choice choose_experts(const Routing &routing, int row)
     for (int i = 0; i < HELD && !routing.renormalize; i++) {
         total += weigh(ranking.keys[i]);
     }
-    return {expert, weigh(key) / reduce_lanes(total, Add())};
+    return {expert, weigh(key) / reduce_lanes(total, Add()) * routing.weight_scale};
 }

@@ -133,6 +133,19 @@ struct RowProduct {
         __syncwarp();
     }
 
+    /* Or the block starts copying the whole row, likewise. */
+    __device__ void stage_row(const Bf16 *from, int count) const
+    {
+#pragma unroll 1
+        for (int i = 8 * threadIdx.x; i < count; i += 8 * blockDim.x) {
+            asm volatile(
+                "cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(row() + i)),
+                "l"(from + i)
+                : "memory");
+        }
+        commit_copies();
+    }
+
     template <Layout LAYOUT>
     __device__ float2 sum_as(const Task &task, const uint4 *values) const
     {
@@ -187,6 +200,18 @@ struct RowProduct {
         if (quad_lane() == 0) {
             shared.sums[task.piece * pieces.splits + task.split][quad_index()] = result;
         }
+    }
+
+    /* The block runs all the splits of its one piece, with the row that it has staged. */
+    template <Layout LAYOUT>
+    __device__ void run_piece() const
+    {
+        await_copies<0>();
+#pragma unroll 1
+        for (int split = warp_index(); split < pieces.splits; split += blockDim.x / WARP) {
+            run<Layouts<LAYOUT>>({pieces, 0, split}, row());
+        }
+        __syncthreads();
     }
 
     /* This quad's sums over a piece's splits, in order, once the block has run them all. */

@@ -90,18 +90,6 @@ __global__ void __maxnreg__(REGISTERS) dense_kernel(const __grid_constant__ Dens
     }
 }
 
-/* Through L1, like take_columns(). */
-__device__ void stage_row(Bf16 *to, const Bf16 *from, int count)
-{
-#pragma unroll 1
-    for (int i = 8 * threadIdx.x; i < count; i += 8 * blockDim.x) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(to + i)),
-                     "l"(from + i)
-                     : "memory");
-    }
-    commit_copies();
-}
-
 /* What load_factors() would pick from, in any layout but LAYOUT_FP8. Here every instruction counts.
  */
 __device__ const float *part_factors(const Product &product, int expert)
@@ -120,7 +108,7 @@ __global__ void __maxnreg__(REGISTERS)
     wait_for_input();
     /* The row is asked for before the weights, as it would otherwise arrive behind them. */
     float2 factors = {};
-    stage_row(block.row(), product.input, columns_of(product));
+    block.stage_row(product.input, columns_of(product));
     if (warp_index() == 0) {
         Ranking<HELD> ranking;
         ranking.load(routing, 0);
@@ -134,16 +122,11 @@ __global__ void __maxnreg__(REGISTERS)
                       ? load_factors(product.weights, expert, blockIdx.x, quad_index())
                       : *reinterpret_cast<const float2 *>(part_factors(product, expert));
     }
-    await_copies<0>();
-#pragma unroll 1
-    for (int split = warp_index(); split < pieces.splits; split += blockDim.x / WARP) {
-        block.run<Layouts<LAYOUT>>({pieces, 0, split}, block.row());
-    }
-    __syncthreads();
+    block.run_piece<LAYOUT>();
     if (warp_index() == 0 && quad_lane() == 0) {
         float2 total = block.total(0);
         *output_at<Bf16>(product, blockIdx.y, blockIdx.x * BAND_ROWS / 2 + quad_index()) =
-            gate_pair(finish_sums({factors}, total));
+            gate_plainly(finish_sums({factors}, total));
     }
 }
 
@@ -222,7 +205,7 @@ __global__ void __maxnreg__(REGISTERS)
         mixture.weight = choice.weight;
         mixture.load_factors(product, expert, pieces.count);
         block.fetch(band_at(product.weights, expert, blockIdx.x));
-        mixture.shared_gate = shared_expert ? sigmoid(shared_logit(routing, 0)) : 0.5F;
+        mixture.shared_gate = shared_weight(routing, 0);
     }
     int piece = warp_index() % pieces.count;
     int first_split = warp_index() / pieces.count;

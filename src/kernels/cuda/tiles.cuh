@@ -47,6 +47,8 @@ struct Weights {
     int part_ends[MATRIX_MAX_PARTS - 1]; /* in bands; of no use if gated */
     int output_width;
     bool gated;
+    bool gates_plainly;    /* as silu(gate) * up */
+    Activation activation; /* with no zeros that stand for something else */
 };
 
 struct CudaMatrix {

@@ -113,6 +113,9 @@ static const MoeCase cases[] = {
      64, FORMAT_FP8},
     {CHECK_SMALL, FORMAT_MXFP4, FORMAT_BF16, 8, 3, 64, 64,
      .features = RENORMALIZED | UNNORMED | ROOT_SOFTPLUS | LISTED},
+    {CHECK_HUGE, FORMAT_NVFP4, FORMAT_BF16, 288, 2, 64, 64, RENORMALIZED | UNNORMED | SIGMOID, 64,
+     FORMAT_NVFP4},
+    {CHECK_HUGE, FORMAT_MXFP4, FORMAT_BF16, 4, 2, 2880, 128, .features = ADDED | BIASED},
 };
 
 static bool describe(Trial *trial, int index)
@@ -125,7 +128,6 @@ static bool describe(Trial *trial, int index)
     trial->size = recipe->size;
     buffer_printf(&trial->name, "moe %s top %d of %d, %d by %d", format_name(recipe->format),
                   recipe->top_k, recipe->experts, recipe->width, recipe->hidden);
-    trial->lacks_gpu_kernels = recipe->features & (BIASED | SIGMOID | ROOT_SOFTPLUS);
     trial_name_features(trial, recipe->features, feature_names);
     if (recipe->shared_hidden > 0) {
         buffer_printf(&trial->name, ", shared %s", format_name(recipe->shared_format));
