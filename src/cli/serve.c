@@ -21,14 +21,16 @@ static void allow_many_clients(void)
 }
 
 /* mpirun kills all ranks as soon as one ends, so a follower leaves the first a moment to tell its
- * clients. */
+ * clients. Exit handlers could wait for a rank that is stuck in its device's driver. */
 static int fail(const RuntimeOptions *options, const Error *error, int status)
 {
     console_fail(&options->log, error);
-    if (options->launch.ranks == 0) {
+    if (options->launch.ranks == 0 && options->tensor_parallel_size <= 1) {
         return status;
     }
-    launched_call_off(options, error);
+    if (options->launch.ranks > 0) {
+        launched_call_off(options, error);
+    }
     if (options->launch.rank > 0) {
         sleep(1);
     }

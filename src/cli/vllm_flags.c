@@ -9,7 +9,6 @@
 /* Not built yet. */
 REFUSAL(OTHER_SPLIT, "nybble does not split a model in that way; leave the flag out, and see "
                      "--tensor-parallel-size and --data-parallel-size");
-NOTICE(NO_EXCHANGE, "a model is not split over GPUs yet");
 NOTICE(WIDE_CACHE, "the cache has no such format, so it has 16 bits and holds fewer tokens");
 NOTICE(STORED_SCALES, "an FP8 cache has the checkpoint's scales, or 1");
 NOTICE(NO_IMAGES, "only text is served, and a request with an image gets a 400");
@@ -66,7 +65,6 @@ const Flag VLLM_FLAGS[] = {
     {"--headless", .met = "false", .excuse = &OWN_LAUNCH},
 
     {"--enable-expert-parallel", .alias = "-ep", .met = "false", .excuse = &OWN_SPLIT},
-    {"--disable-custom-all-reduce", .excuse = &NO_EXCHANGE},
     {"--distributed-executor-backend", "NAME", .excuse = &OWN_RANKS},
     {"--cp-kv-cache-interleave-size", "N", .excuse = &OWN_SPLIT},
     {"--dcp-kv-cache-interleave-size", "N", .excuse = &OWN_SPLIT},

@@ -5,18 +5,8 @@
 
 static bool check_device(const DeviceOptions *device, Error *error)
 {
-    if (device->kind != DEVICE_CUDA) {
-        return true;
-    }
-    if (device->float32) {
-        return error_field(error, "dtype",
-                           "--dtype float32 runs on the CPU only: use --device cpu");
-    }
-    return device->ranks <= 1 ||
-           error_field(error, "tensor_parallel_size",
-                       "--tensor-parallel-size %d is for the CPU so far: leave the flag out if the "
-                       "model fits on one card, or use --device cpu",
-                       device->ranks);
+    return device->kind != DEVICE_CUDA || !device->float32 ||
+           error_field(error, "dtype", "--dtype float32 runs on the CPU only: use --device cpu");
 }
 
 static bool check_sampling(const RuntimeOptions *options, Error *error)

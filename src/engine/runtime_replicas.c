@@ -57,6 +57,7 @@ static void set_up(Opening *opening, const Start *whole, int index)
     runtime->logs[index] = (ReplicaLog){whole->options->log, index};
     opening->options.log = (Log){numbered_line, first_progress, &runtime->logs[index]};
     opening->start.settings.load.log = opening->options.log;
+    opening->start.settings.device.log = opening->options.log;
     settings_take_replica(&opening->start.settings, index, runtime->replica_count);
     if (index > 0) {
         opening->options.skip_text = true;

@@ -124,7 +124,12 @@ bool runtime_device_options(const RuntimeOptions *options, DeviceOptions *device
         .ranks = options->tensor_parallel_size,
         .launch = options->launch,
         .timeout = options->distributed_timeout_seconds,
+        .shares_card = options->share_gpu,
+        .avoids_peer_memory = options->disable_custom_all_reduce,
+        .rank_alone = options->rank_alone,
+        .log = options->log,
     };
+    device_set_environment(device);
     return true;
 }
 
@@ -174,6 +179,17 @@ static bool check_spread(const RuntimeOptions *options, Error *error)
                        spread, ranks);
 }
 
+/* Its own bytes make a harmless term of a sum, but no choice of rows. */
+static bool check_rank_alone(const RuntimeOptions *options, Error *error)
+{
+    return !options->rank_alone ||
+           (options->tensor_parallel_size > 1 && options->decode_context_parallel_size <= 1 &&
+            !options->cache_dir) ||
+           error_field(error, "rank_alone",
+                       "--rank-alone needs a --tensor-parallel-size above 1, and goes with neither "
+                       "--decode-context-parallel-size nor --cache-dir");
+}
+
 bool settings_read(const RuntimeOptions *options, Settings *settings, Error *error)
 {
     if (!options->model || !*options->model) {
@@ -194,7 +210,7 @@ bool settings_read(const RuntimeOptions *options, Settings *settings, Error *err
     int on_evict = 0;
     int fp8_cache = 0;
     if (!check_numbers(options, error) || !check_spread(options, error) ||
-        !settings_check_tiers(options, error) ||
+        !check_rank_alone(options, error) || !settings_check_tiers(options, error) ||
         !settings_read_drafts(options, &settings->drafts, error) ||
         !choose(&CACHE_WRITES, options->cache_writes, &on_evict, error) ||
         !runtime_device_options(options, &settings->device, error) ||

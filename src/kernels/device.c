@@ -1,5 +1,8 @@
 #include "kernels/device.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+
 #include "kernels/arithmetic.h"
 #include "kernels/group/group.h"
 
@@ -41,35 +44,26 @@ static Device *open_rank(const DeviceOptions *options, size_t setting, Error *er
     return open_one(options, error);
 }
 
-/* Here too, a GPU that is there is no reason to run slowly. */
-static bool means_gpu(const DeviceOptions *options)
+void device_set_environment(const DeviceOptions *options)
 {
-    if (options->kind != DEVICE_AUTO || options->float32) {
-        return options->kind == DEVICE_CUDA;
+    if (!options->shares_card) {
+        return;
     }
-    Error error = {0};
-    Device *gpu = open_gpu(&(DeviceOptions){.kind = DEVICE_CUDA}, &error);
-    bool is_there = gpu || error.kind != ERROR_NOT_FOUND;
-    device_close(gpu);
-    return is_there;
+    /* Streams that shared a hardware queue would wait behind each other's waiting kernels. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
+    if (options->launch.ranks >
+        0) { /* NCCL takes one rank for each GPU of what it sees as a host */
+        char host[32];
+        snprintf(host, sizeof host, "nybble-rank-%d", options->launch.rank);
+        setenv("NCCL_HOSTID", host, false);
+    } else { /* loading a kernel at its first launch would wait for the other ranks' kernels */
+        setenv("CUDA_MODULE_LOADING", "EAGER", false);
+    }
 }
 
 Device *device_open(const DeviceOptions *options, Error *error)
 {
-    if (options->ranks <= 1) {
-        return open_one(options, error);
-    }
-    if (means_gpu(options)) {
-        error_field(error, "tensor_parallel_size",
-                    "--tensor-parallel-size %d is for the CPU so far, as GPUs have no kernels to "
-                    "exchange results: leave the flag out if the model fits on one card, or add "
-                    "--device cpu",
-                    options->ranks);
-        return NULL;
-    }
-    DeviceOptions on_host = *options;
-    on_host.kind = options->kind == DEVICE_AUTO ? DEVICE_CPU : options->kind;
-    return group_open(&on_host, open_rank, 0, error);
+    return options->ranks > 1 ? group_open(options, open_rank, 0, error) : open_one(options, error);
 }
 
 void device_close(Device *device)

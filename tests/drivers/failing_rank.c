@@ -1,7 +1,8 @@
-/* The real program, but rank 1 has a fault. It is linked so that its CPU devices come through here.
+/* The real program, but rank 1 has a fault. It is linked so that its devices come through here.
  *
  * FAULT holds what goes wrong ("fail", "hang" or "dawdle") and when: at "open", during the "load",
- * or in the middle of the "step" whose first row is at FATAL_POSITION. */
+ * or in the middle of the "step" whose first row is at FATAL_POSITION. A GPU's host only
+ * launches that step, so there the other ranks' GPUs are left waiting in the middle of it. */
 #include <setjmp.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -52,11 +53,14 @@ static bool matrix_write(Device *device, Matrix *matrix, const MatrixPiece *piec
                             : fall_off(error);
 }
 
+static bool is_fatal(const Step *step)
+{
+    return step && step->counts.rows > 0 && step_rows(step)[0].position == FATAL_POSITION;
+}
+
 static void attention(Device *device, const AttentionOp *op)
 {
-    const Step *step = host_device(device)->step;
-    bool is_fatal = step && step->counts.rows > 0 && step_rows(step)[0].position == FATAL_POSITION;
-    if (is_fatal && !survives("step")) {
+    if (device->kind == DEVICE_CPU && is_fatal(host_device(device)->step) && !survives("step")) {
         longjmp(saboteur.out_of_step, 1);
     }
     saboteur.real_ops->attention(device, op);
@@ -64,21 +68,23 @@ static void attention(Device *device, const AttentionOp *op)
 
 static bool submit(Device *device, const Step *step, Error *error)
 {
+    if (device->kind == DEVICE_CUDA && is_fatal(step) && !survives("step")) {
+        return fall_off(error);
+    }
     if (setjmp(saboteur.out_of_step)) {
         return fall_off(error);
     }
     return saboteur.real_methods->submit(device, step, error);
 }
 
-Device *real_cpu_open(const DeviceOptions *options, Error *error) __asm__("__real_cpu_open");
-Device *open_faulty(const DeviceOptions *options, Error *error) __asm__("__wrap_cpu_open");
+typedef Device *Opener(const DeviceOptions *options, Error *error);
 
-Device *open_faulty(const DeviceOptions *options, Error *error)
+static Device *open_faulty(Opener *open, const DeviceOptions *options, Error *error)
 {
-    if (options->card != FAULTY_RANK) {
-        return real_cpu_open(options, error);
+    if (options->launch.rank != FAULTY_RANK) {
+        return open(options, error);
     }
-    Device *device = survives("open") || fall_off(error) ? real_cpu_open(options, error) : NULL;
+    Device *device = survives("open") || fall_off(error) ? open(options, error) : NULL;
     if (device) {
         saboteur.real_methods = device->methods;
         saboteur.real_ops = device->ops;
@@ -92,6 +98,24 @@ Device *open_faulty(const DeviceOptions *options, Error *error)
     }
     return device;
 }
+
+Opener real_cpu_open __asm__("__real_cpu_open");
+Opener open_faulty_cpu __asm__("__wrap_cpu_open");
+
+Device *open_faulty_cpu(const DeviceOptions *options, Error *error)
+{
+    return open_faulty(real_cpu_open, options, error);
+}
+
+#ifdef NYBBLE_HAS_CUDA
+Opener real_cuda_open __asm__("__real_cuda_open");
+Opener open_faulty_gpu __asm__("__wrap_cuda_open");
+
+Device *open_faulty_gpu(const DeviceOptions *options, Error *error)
+{
+    return open_faulty(real_cuda_open, options, error);
+}
+#endif
 
 int main(int count, char **arguments)
 {

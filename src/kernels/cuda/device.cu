@@ -2,7 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/link.cuh"
 
 bool cuda_ok(cudaError_t status, const char *doing, Error *error)
 {
@@ -45,16 +45,18 @@ void close_device(Device *device)
     CudaDevice *gpu = cuda_device(device);
     cuda_release_staging(gpu);
     cuda_release_plan(gpu);
+    link_close(gpu->link);
     cudaStreamDestroy(gpu->stream);
     free(gpu);
 }
 
 DeviceMemory memory(Device *device)
 {
-    cuda_release_staging(cuda_device(device));
-    DeviceMemory memory = {};
-    cudaMemGetInfo(&memory.available, &memory.total);
-    return memory;
+    CudaDevice *gpu = cuda_device(device);
+    cuda_release_staging(gpu);
+    DeviceMemory card = {};
+    cudaMemGetInfo(&card.available, &card.total);
+    return {card.total / gpu->sharers, card.available / gpu->sharers};
 }
 
 /* cudaMalloc() rounds each block up to 2 MiB, which over a model's matrices strands hundreds of
@@ -209,6 +211,7 @@ const DeviceMethods METHODS = {
     .submit = on_card<cuda_submit>,
     .post_masks = on_card<cuda_post_masks>,
     .wait = on_card<cuda_wait>,
+    .give_up = cuda_give_up,
     .narrows = on_card<cuda_narrows>,
     .measure_bandwidth = on_card<measure_bandwidth>,
 };
@@ -225,6 +228,7 @@ const Ops OPS = {
     .inject = cuda_inject,
     .moe = cuda_moe,
     .sample = cuda_sample,
+    .exchange = cuda_exchange,
 };
 
 /* ERROR_NOT_FOUND means that the machine has no GPU for us, and may use its CPU. */
@@ -299,6 +303,14 @@ Device *cuda_open(const DeviceOptions *options, Error *error)
     gpu->stream = stream;
     gpu->multiprocessors = properties.multiProcessorCount;
     gpu->has_pool = properties.memoryPoolsSupported;
-    gpu->overlaps_launches = properties.major >= 9;
+    gpu->sharers = options->shares_card ? MAX(options->launch.neighbours, 1) : 1;
+    /* Kernels that start early behind one that waits for another rank would take all its room. */
+    gpu->overlaps_launches = properties.major >= 9 && gpu->sharers == 1;
+    bool is_rank = options->launch.neighbours > 0;
+    gpu->link = is_rank ? link_open(options, error) : nullptr;
+    if (is_rank && !gpu->link) {
+        close_device(&gpu->base);
+        return nullptr;
+    }
     return &gpu->base;
 }

@@ -7,8 +7,8 @@ namespace
 
 constexpr int THREADS = 512;
 
-__global__ void embed_kernel(const Step *step, const int32_t *slots, Weights table, PagedLog tokens,
-                             Rows output)
+__global__ void embed_kernel(const Step *step, const int32_t *slots, Weights table, Extent held,
+                             PagedLog tokens, Rows output)
 {
     int index = blockIdx.x;
     wait_for_input();
@@ -20,10 +20,11 @@ __global__ void embed_kernel(const Step *step, const int32_t *slots, Weights tab
         row.token = slots[step_sequences(step)[row.sequence].slot];
     }
     float *values = static_cast<float *>(output.data) + static_cast<size_t>(index) * output.width;
+    bool is_held = extent_holds(held, row.token);
 #pragma unroll 4
     for (int column = 2 * threadIdx.x; table.tiles && column < output.width;
          column += 2 * THREADS) {
-        uint32_t pair = __ldg(bf16_pair_at(table, 0, row.token, column));
+        uint32_t pair = is_held ? __ldg(bf16_pair_at(table, 0, row.token - held.first, column)) : 0;
         *reinterpret_cast<float2 *>(values + column) = unpack_pair(pair);
     }
     if (threadIdx.x == 0) {
@@ -38,9 +39,10 @@ void cuda_embed(Device *device, const EmbedOp *op)
     CudaDevice *gpu = cuda_device(device);
     Weights table = op->table ? matrix_weights(op->table) : Weights{};
     assert(!op->table || table.layout == LAYOUT_BF16);
+    Extent held = {op->first_token, op->table ? matrix_rows(&op->table->shape) : 0};
     if (gpu->pass.all.capacity > 0) {
         launch(gpu, embed_kernel, {dim3(gpu->pass.all.capacity), THREADS, 0}, gpu->pass.step,
-               gpu->plan.slots, table, op->tokens, op->output);
+               gpu->plan.slots, table, held, op->tokens, op->output);
         courier_ask(gpu, op->tokens);
     }
 }

@@ -6,7 +6,7 @@
  * top_p needs no sort. The draw's winner is also the winner among any set of tokens that holds it,
  * so it stands if the tokens above it leave it within top_p. Otherwise it is out, with all below
  * it, and the draw is taken again among the rest. */
-#include "kernels/cuda/host_answer.cuh"
+#include "kernels/cuda/link.cuh"
 #include "kernels/cuda/ranking.cuh"
 
 namespace
@@ -32,8 +32,9 @@ struct Sampler {
     PagedLog tokens;
     Slice *slices;
     int slice_count;
-    const uint32_t *masks; /* pinned, like the next */
+    const uint32_t *masks; /* pinned, like the next two */
     const uint32_t *masks_posted;
+    const volatile uint32_t *has_given_up; /* or NULL */
     const uint32_t *step_number;
 };
 
@@ -122,7 +123,7 @@ __device__ void fetch_mask(const Sampler &sampler, int number, uint32_t (&mask)[
     size_t words = DIVIDE_UP(sampler.vocabulary, 32);
     size_t word = blockIdx.x * (SLICE / 32) + threadIdx.x;
     if (number > 0) {
-        await_host(sampler.masks_posted, *sampler.step_number);
+        await_host(sampler.masks_posted, *sampler.step_number, sampler.has_given_up);
     }
     if (threadIdx.x < SLICE / 32) {
         bool is_masked = number > 0 && word < words;
@@ -375,6 +376,8 @@ void cuda_sample(Device *device, const SampleOp *op)
     device->mask_words = DIVIDE_UP(sampler.vocabulary, 32);
     sampler.masks = device->masks;
     sampler.masks_posted = gpu->plan.masks_posted;
+    const volatile Signals *signals = gpu->link ? gpu->link->wires.signals : nullptr;
+    sampler.has_given_up = signals ? &signals->has_given_up : nullptr;
     sampler.step_number = gpu->pass.number;
 
     Grid sliced = {dim3(sampler.slice_count, samples), THREADS, 0};

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "kernels/cuda/ptx.cuh"
+#include "kernels/cuda/link.cuh"
 
 /* What is copied to the device: this, the rest of the step, then its prompt tiles. */
 struct Frame {
@@ -174,7 +174,9 @@ bool capture_graph(CudaDevice *gpu, int rows, Error *error)
         return false;
     }
     Pass pass = describe_pass(plan.frame, rows, 0, MIN(rows, plan.limits.samples));
+    gpu->recording = true;
     bool launched = run_pass(gpu, pass, error);
+    gpu->recording = false;
     cudaGraph_t graph = nullptr;
     cudaError_t status = cudaStreamEndCapture(gpu->stream, &graph);
 
@@ -236,7 +238,7 @@ bool cuda_plan(Device *device, Program program, StepCounts limits, Error *error)
      * graphs and kernels, so that the pool is sized from what is truly left. */
     return measured && allocate(gpu, &plan.workspace, plan.workspace_bytes, error) &&
            cuda_pin(&device->masks, sizeof(uint32_t) * limits.masks * device->mask_words, error) &&
-           courier_start(gpu, error) && cuda_prepare(device, error);
+           courier_start(gpu, error) && link_connect(gpu, error) && cuda_prepare(device, error);
 }
 
 /* Blocks beyond a step's rows end at once, so graphs for the powers of two are enough. */
@@ -288,7 +290,8 @@ void cuda_post_masks(Device *device)
 
 bool cuda_wait(Device *device, StepResult *result, Error *error)
 {
-    Plan &plan = cuda_device(device)->plan;
+    CudaDevice *gpu = cuda_device(device);
+    Plan &plan = gpu->plan;
     assert(plan.finished < plan.submitted);
     int index = plan.finished++ % STEPS_IN_FLIGHT;
     double deadline = clock_seconds() + STEP_DEADLINE_SECONDS;
@@ -298,9 +301,12 @@ bool cuda_wait(Device *device, StepResult *result, Error *error)
             return error_set(error, ERROR_SYSTEM, "the GPU has not finished a step in %d seconds",
                              STEP_DEADLINE_SECONDS);
         }
+        if (!link_watch(gpu, error)) {
+            return false;
+        }
         sched_yield();
     }
-    if (!cuda_ok(status, "running a step", error)) {
+    if (!cuda_ok(status, "running a step", error) || !link_end_watch(gpu, error)) {
         return false;
     }
     *result = {};

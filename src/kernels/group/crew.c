@@ -34,6 +34,16 @@ static bool go_on(Peers *peers)
     return member_go_on(member_of(peers));
 }
 
+static bool await_device(Peers *peers, bool is_waiting)
+{
+    Member *member = member_of(peers);
+    if (member->crew->options.launcher && is_waiting) {
+        listen_to_processes(member);
+    }
+    member->awaited = is_waiting ? AWAITS_ANYBODY : AWAITS_NOBODY;
+    return !member->crew->is_broken;
+}
+
 static void do_job(Member *member)
 {
     Crew *crew = member->crew;
@@ -98,7 +108,7 @@ static int find_hung_rank(Crew *crew, double seconds)
             any_gets_on = true;
         } else if (its_awaited == AWAITS_NOBODY) {
             return rank;
-        } else {
+        } else if (awaited < 0) {
             awaited = its_awaited;
         }
     }
@@ -223,10 +233,12 @@ Crew *crew_open(const CrewOptions *options, Error *error)
     bell_init(&crew->finished);
     for (int rank = 0; rank < options->ranks; rank++) {
         Member *member = &crew->members[rank];
-        member->peers = (Peers){rank, options->ranks, trade_between_threads, go_on};
+        member->peers = (Peers){rank, options->ranks, trade_between_threads, go_on, await_device};
         if (options->launcher) {
             member->peers.trade = trade_between_processes;
             member->peers.go_on = go_on_among_processes;
+        } else if (options->local.count < options->ranks) {
+            member->peers.trade = trade_with_mirror;
         }
         member->crew = crew;
         member->awaited = AWAITS_NOBODY;

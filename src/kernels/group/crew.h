@@ -16,7 +16,7 @@ typedef struct Crew Crew;
 
 typedef struct {
     int ranks;
-    Extent local; /* all of them, or with a launcher one */
+    Extent local; /* all of them; or one, with a launcher or to be timed alone */
     const Launcher *launcher;
     double timeout; /* in seconds: a rank that gets nowhere for so long is hung */
 } CrewOptions;

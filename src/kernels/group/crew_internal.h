@@ -67,7 +67,11 @@ static inline bool member_go_on(Member *member)
 /* The first failure stands: the later ones are ranks that gave up because of it. */
 void crew_break(Crew *crew, const Error *error);
 
+/* Hears what other processes have told, without waiting. */
+void listen_to_processes(Member *member);
+
 /* For Peers. */
+bool trade_with_mirror(Peers *peers, const Trade trades[MAX_RANKS]);
 bool trade_between_threads(Peers *peers, const Trade trades[MAX_RANKS]);
 bool trade_between_processes(Peers *peers, const Trade trades[MAX_RANKS]);
 bool go_on_among_processes(Peers *peers);

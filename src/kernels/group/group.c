@@ -138,6 +138,18 @@ static void group_post_masks(Device *device)
     }
 }
 
+/* A failure leaves the other ranks' devices waiting for what will never come. */
+static bool give_up(Group *group)
+{
+    for (int rank = group->local.first; rank < extent_end(group->local); rank++) {
+        Device *device = group->ranks[rank];
+        if (device->methods->give_up) {
+            device->methods->give_up(device);
+        }
+    }
+    return false;
+}
+
 static bool submit_to_rank(const void *arguments, int rank, Error *error)
 {
     Group *group = group_of_job(arguments);
@@ -155,7 +167,12 @@ static bool group_submit(Device *device, const Step *step, Error *error)
         share_masks(group, step->counts.masks);
     }
     group->in_flight[group->steps++] = step->counts;
-    return crew_run(group->crew, JOB("running a step", submit_to_rank, group), error);
+    if (!group_hold_pinning(group, error)) {
+        return give_up(group);
+    }
+    bool ok = crew_run(group->crew, JOB("running a step", submit_to_rank, group), error);
+    group_allow_pinning(group);
+    return ok || give_up(group);
 }
 
 /* A rank that went its own way would spoil every later token, and nothing else would show it. */
@@ -190,7 +207,7 @@ static bool group_wait(Device *device, StepResult *result, Error *error)
 {
     Group *group = group_of(device);
     if (!crew_run(group->crew, JOB("running a step", await_rank, group), error)) {
-        return false;
+        return give_up(group);
     }
     memmove(group->in_flight, group->in_flight + 1, --group->steps * sizeof *group->in_flight);
     *result = group->results[group->local.first];
@@ -213,8 +230,8 @@ static bool group_measure_bandwidth(Device *device, double *bandwidth, Error *er
     Group *group = group_of(device);
     bool ok = crew_run(group->crew, JOB("timing its memory", time_rank, group), error);
     *bandwidth = 0;
-    for (int rank = 0; ok && rank < device->ranks; rank++) {
-        *bandwidth += group->bandwidths[rank];
+    for (int rank = group->local.first; ok && rank < extent_end(group->local); rank++) {
+        *bandwidth += group->bandwidths[rank] * device->ranks / group->local.count;
     }
     return ok;
 }
@@ -268,7 +285,10 @@ static DeviceOptions options_for_rank(DeviceOptions options, int rank, int neigh
     int threads = options.threads ? options.threads : thread_pool_usable_cores();
     options.threads = MAX(threads / neighbours, 1);
     options.sharers = MAX(options.sharers, 1) * neighbours;
-    options.card = options.card * neighbours + rank % neighbours;
+    options.card =
+        options.shares_card ? options.card : options.card * neighbours + rank % neighbours;
+    options.launch.rank = rank;
+    options.launch.neighbours = neighbours;
     options.ranks = 1;
     return options;
 }
@@ -277,7 +297,7 @@ static bool open_rank(const void *arguments, int rank, Error *error)
 {
     const Opening *job = arguments;
     Group *group = job->group;
-    Launch launch = {.neighbours = job->options.ranks};
+    Launch launch = {.neighbours = group->local.count};
     if (group->launcher && !crew_join(group->crew, &launch, error)) {
         return false;
     }
@@ -294,7 +314,7 @@ static bool open_rank(const void *arguments, int rank, Error *error)
            group_agree(device, &identity, sizeof identity, "its device's arithmetic", error);
 }
 
-static void describe(Group *group)
+static void describe(Group *group, const DeviceOptions *options)
 {
     const Device *first = first_rank(group);
     Device description = *first;
@@ -306,8 +326,10 @@ static void describe(Group *group)
     /* Other processes get a step's masks with the step. */
     int most_steps = group->launcher ? 1 : (int)COUNT_OF(group->in_flight);
     description.steps_in_flight = MIN(first->steps_in_flight, most_steps);
-    snprintf(description.name, sizeof description.name, "%d ranks, each %.100s", description.ranks,
-             first->name);
+    bool is_shared = options->shares_card && first->kind == DEVICE_CUDA;
+    snprintf(description.name, sizeof description.name, "%s%d ranks, %s %.90s",
+             options->rank_alone ? "the first of " : "", description.ranks,
+             is_shared ? "sharing one" : "each", first->name);
     group->device = description;
 }
 
@@ -321,20 +343,23 @@ Device *group_open(const DeviceOptions *options, RankOpener *open, size_t settin
     Group *group = memory_new(1, sizeof *group);
     group->launcher = launcher;
     group->device = (Device){.methods = &METHODS, .ranks = options->ranks};
-    group->local = is_launched ? (Extent){options->launch.rank, 1} : (Extent){0, options->ranks};
+    group->local =
+        (Extent){options->launch.rank, is_launched || options->rank_alone ? 1 : options->ranks};
+    group->timeout = options->timeout > 0 ? options->timeout : GROUP_DEFAULT_TIMEOUT;
     pthread_mutex_init(&group->lock, NULL);
     CrewOptions crew = {
         .ranks = options->ranks,
         .local = group->local,
         .launcher = launcher,
-        .timeout = options->timeout > 0 ? options->timeout : GROUP_DEFAULT_TIMEOUT,
+        .timeout = group->timeout,
     };
     group->crew = crew_open(&crew, error);
     Opening job = {group, *options, open, setting};
+    job.options.timeout = group->timeout;
     if (!group->crew || !crew_run(group->crew, JOB("starting", open_rank, job), error)) {
         group_close(&group->device);
         return NULL;
     }
-    describe(group);
+    describe(group, options);
     return &group->device;
 }

@@ -21,6 +21,7 @@ typedef struct {
     Crew *crew;
     Extent local;
     const Launcher *launcher; /* NULL if the ranks are threads */
+    double timeout;
     bool is_prepared;
     char *staging; /* for a follower's moves */
     size_t staging_bytes;
@@ -78,6 +79,10 @@ void group_disband(Group *group);
 
 /* NULL for host memory. */
 Block *group_find_block(Group *group, const void *address);
+
+/* These go around the submitting of a step. */
+bool group_hold_pinning(const Group *group, Error *error);
+void group_allow_pinning(const Group *group);
 
 /* For the table of DeviceMethods. */
 DeviceMemory group_memory(Device *device);

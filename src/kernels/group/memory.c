@@ -1,6 +1,7 @@
 /* A group's memory: every block and every move is its ranks' in equal parts. */
 #include <sys/mman.h>
 
+#include "base/clock.h"
 #include "kernels/group/group_internal.h"
 
 enum {
@@ -16,10 +17,14 @@ static bool measure_rank(const void *arguments, int rank, Error *error)
 {
     Group *group = ((const BlockJob *)arguments)->group;
     Device *device = group->ranks[rank];
-    DeviceMemory own = device->methods->memory(device);
+    DeviceMemory own = {0};
     DeviceMemory all[MAX_RANKS];
-    if (!group_gather(device, &own, all, sizeof own, error)) {
-        return false;
+    /* Ranks that share a GPU see each other's memory, and measuring first gives some back. */
+    for (int look = 0; look < 2; look++) {
+        own = device->methods->memory(device);
+        if (!group_gather(device, &own, all, sizeof own, error)) {
+            return false;
+        }
     }
     for (int other = 0; other < group->device.ranks; other++) {
         own.total = MIN(own.total, all[other].total);
@@ -144,11 +149,45 @@ bool group_transfer(Device *device, const Move *moves, int count, Error *error)
     return !group->launcher || order_moves(group, moves, count, error);
 }
 
+/* Pinning waits for the steps in flight on all GPUs, and holds up launches meanwhile. So it must
+ * not begin while only some ranks have a step, which then waits for the others. This is an
+ * exception to the rule against globals, as the driver serves the groups of all replicas. */
+static pthread_rwlock_t submitting = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP;
+
+static bool pinning_waits_for_steps(const Group *group)
+{
+    return group->device.kind == DEVICE_CUDA;
+}
+
+bool group_hold_pinning(const Group *group, Error *error)
+{
+    struct timespec deadline = clock_deadline(CLOCK_MONOTONIC, group->timeout);
+    return !pinning_waits_for_steps(group) ||
+           pthread_rwlock_clockrdlock(&submitting, CLOCK_MONOTONIC, &deadline) == 0 ||
+           error_set(error, ERROR_SYSTEM,
+                     "pinning RAM has held a step up for %g s; if it is only slow, raise "
+                     "--distributed-timeout-seconds",
+                     group->timeout);
+}
+
+void group_allow_pinning(const Group *group)
+{
+    if (pinning_waits_for_steps(group)) {
+        pthread_rwlock_unlock(&submitting);
+    }
+}
+
 /* Pinning serves every device of a kind. */
 bool group_pin(Device *device, void *memory, size_t bytes)
 {
-    Device *first = first_rank(group_of(device));
-    return first->methods->pin(first, memory, bytes);
+    const Group *group = group_of(device);
+    Device *first = first_rank(group);
+    if (pinning_waits_for_steps(group)) {
+        pthread_rwlock_wrlock(&submitting);
+    }
+    bool is_pinned = first->methods->pin(first, memory, bytes);
+    group_allow_pinning(group);
+    return is_pinned;
 }
 
 void group_unpin(Device *device, void *memory)

@@ -57,3 +57,16 @@ bool trade_between_threads(Peers *peers, const Trade trades[MAX_RANKS])
     member->awaited = AWAITS_NOBODY;
     return is_done;
 }
+
+/* For a rank that is timed alone: each other rank seems to send what this one does. */
+bool trade_with_mirror(Peers *peers, const Trade trades[MAX_RANKS])
+{
+    for (int rank = 0; rank < peers->count; rank++) {
+        const Trade *trade = &trades[rank];
+        size_t bytes = MIN(trade->sent_bytes, trade->received_bytes);
+        if (bytes > 0) {
+            memcpy(trade->received, trade->sent, bytes);
+        }
+    }
+    return member_go_on(member_of(peers));
+}

@@ -32,6 +32,22 @@ bool trade_between_processes(Peers *peers, const Trade trades[MAX_RANKS])
     return is_done;
 }
 
+static bool note_news(void *context, int awaited, bool others_get_on)
+{
+    (void)awaited;
+    return !others_get_on || member_go_on(context);
+}
+
+void listen_to_processes(Member *member)
+{
+    const Trade nothing[MAX_RANKS] = {0};
+    Error error = {0};
+    member->crew->options.launcher->trade(nothing, (Patience){note_news, member}, &error);
+    if (error.kind != ERROR_NONE) {
+        crew_break(member->crew, &error);
+    }
+}
+
 bool go_on_among_processes(Peers *peers)
 {
     Member *member = member_of(peers);

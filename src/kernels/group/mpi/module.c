@@ -193,6 +193,13 @@ static bool finish_round(Round *round, Patience patience, Error *error)
     return true;
 }
 
+static bool listen_once(Patience patience, Error *error)
+{
+    bool others_get_on = false;
+    return hear_news(&others_get_on, error) &&
+           patience.lasts(patience.context, world.rank, others_get_on);
+}
+
 static bool trade(const Trade trades[MAX_RANKS], Patience patience, Error *error)
 {
     const Trade *own = &trades[world.rank];
@@ -205,7 +212,7 @@ static bool trade(const Trade trades[MAX_RANKS], Patience patience, Error *error
             return false;
         }
         if (round.count == 0) {
-            return true;
+            return done > 0 || listen_once(patience, error);
         }
     }
 }
