@@ -5,9 +5,12 @@ from typing import Any
 
 from common import run_for_json
 from speed_result import Result, Setup
-from speed_rows import Decode, DecodeBandwidth, Prefill, Work
+from speed_rows import Decode, DecodeBandwidth, Prefill, RankShare, Work
 
 ROUTING_TOLERANCE = 0.1
+# Assumed for PCIe 5 x16: a write's way from one card to another, and the rate of each direction.
+PCIE_SECONDS = 2e-6
+PCIE_BYTES_PER_SECOND = 50e9
 
 
 def decode_result(work: Decode, case: dict[str, Any]) -> Result:
@@ -22,6 +25,21 @@ def decode_result(work: Decode, case: dict[str, Any]) -> Result:
         if abs(experts / uniform - 1) > ROUTING_TOLERANCE:
             return Result.failure(f"the routing is not uniform: {result.notes[-1]}")
     return result
+
+
+def rank_result(report: dict[str, Any], case: dict[str, Any]) -> Result:
+    """Of one row at 2 ranks. The step has run the exchanges' kernels, so only the bus is added.
+    A value of a sum travels with a tag of its own size, and each rank sends half of the join."""
+    sums, term, join = (
+        report[key] for key in ("sums_per_step", "sum_bytes_per_row", "join_bytes_per_row")
+    )
+    bus = (sums + 1) * PCIE_SECONDS + (sums * 2 * term + join / 2) / PCIE_BYTES_PER_SECOND
+    notes = [
+        f"{1e3 * case['step_seconds']:.2f} ms a step",
+        f"{sums} sums of {term / 1024:.0f} KiB and a join of {join / 1024:.0f} KiB",
+        f"{1 / (case['step_seconds'] + bus):,.0f} tok/s predicted for 2 cards on PCIe 5",
+    ]
+    return Result(case["tokens_per_second"], notes)
 
 
 def measure_engine(setup: Setup, works: list[Work]) -> Iterator[Result]:
@@ -39,6 +57,8 @@ def measure_engine(setup: Setup, works: list[Work]) -> Iterator[Result]:
         case = report["decode" if isinstance(work, Decode) else "prefill"].pop(0)
         if "skipped" in case:
             yield Result.skip(case["skipped"])
+        elif isinstance(work, RankShare):
+            yield rank_result(report, case)
         elif isinstance(work, Decode):
             yield decode_result(work, case)
         else:

@@ -36,6 +36,14 @@ class DecodeBandwidth(Decode):
 
 
 @dataclass(frozen=True)
+class RankShare(Decode):
+    """The first rank's steps, without the others. Its group has the flags for that."""
+
+    def __str__(self) -> str:
+        return f"1 of 2 ranks, {super().__str__()}"
+
+
+@dataclass(frozen=True)
 class Prefill(Work):
     tokens: int
 
@@ -220,6 +228,7 @@ NVFP4 = Group(MOE, [*MOE_DECODE, MOE_PREFILL[0]])
 MXFP4 = twins(MOE, NVFP4.rows, "mxfp4", 1, *stored_as("MXFP4"))
 HYBRID_PREFILL = Row("hybrid-32k", Prefill(32 * K), 45_000)
 FLASH_PREFILL = Row("flash-32k", Prefill(32 * K), 18_000)
+FLASH_RANK = Row("flash-1-rank", RankShare(1), 1 / 0.65, share_of="flash-1")
 HTTP = [
     Row("http-1", HttpStream(), 0.95, share_of="moe-1"),
     Row("http-256", HttpLoad(streams=256, prompt=1_000, tokens=1_000), 9_000),
@@ -249,6 +258,7 @@ TABLE = [
     Group(HYBRID_AGENTS, [Row("agents-gap", HttpGap(), 100)], flags=AGENTS_FLAGS),
     Group(FLASH, [Row("flash-1", Decode(1), 230), FLASH_PREFILL]),
     portable(FLASH, FLASH_PREFILL),
+    Group(FLASH, [FLASH_RANK], flags=("-tp", "2", "--rank-alone")),
     Group(FLASH, [Row("flash-1-128k", Decode(1, 128 * K), 185)], once=True),
     # Last, so that the disk's writing of its files disturbs no other row.
     Group(MOE, [Row("start", Start(), 8)]),

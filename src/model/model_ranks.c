@@ -2,6 +2,7 @@
 #include "base/thread_pool.h"
 #include "kernels/group/group.h"
 #include "model/model_internal.h"
+#include "model/traffic.h"
 
 /* ---- Loading ---- */
 
@@ -171,6 +172,17 @@ void ranks_bind_state(Model *model, void *pool, void *slots)
 const Model *ranks_any(const Model *model)
 {
     return model->group ? model->ranks[group_local_ranks(model->group).first] : model;
+}
+
+/* As in forward.c: a sum after the embedding, unless the host has that, and two in each layer. */
+Traffic model_traffic(const Model *model)
+{
+    const Blueprint *blueprint = &ranks_any(model)->description.blueprint;
+    return (Traffic){
+        .sums = !blueprint->embedding->on_host + 2 * blueprint->layer_count,
+        .sum_bytes = blueprint->hidden * sizeof(float),
+        .join_bytes = blueprint->vocabulary * sizeof(float),
+    };
 }
 
 bool ranks_close(Model *model)

@@ -1,6 +1,7 @@
 /* From timed runs to figures, as a table or as JSON. */
 #include <math.h>
 
+#include "model/traffic.h"
 #include "tools/bench/bench.h"
 #include "tools/bench/fields.h"
 
@@ -144,6 +145,11 @@ static void write_engine(const BenchReport *report, Buffer *text)
         buffer_printf(text, "engines    %d; the device, bytes and bandwidth are those of one\n",
                       target->runtime->replica_count);
     }
+    if (device_ranks(target->runtime->device) > 1) {
+        Traffic traffic = model_traffic(target->runtime->model);
+        buffer_printf(text, "exchanges  %d sums of %zu bytes and a join of %zu, for each row\n",
+                      traffic.sums, traffic.sum_bytes, traffic.join_bytes);
+    }
     buffer_printf(text, "bandwidth  %.1f GB/s, reading\n", report->bandwidth / GIGA);
 }
 
@@ -234,6 +240,12 @@ void bench_write_json(const BenchReport *report, Buffer *text)
         put_count(object, "weight_bytes", (int64_t)report->sizes.weights);
         put_number(object, "load_seconds", report->target->load_seconds);
         put_number(object, "read_bytes_per_second", report->bandwidth);
+    }
+    if (report->target->runtime && device_ranks(report->target->runtime->device) > 1) {
+        Traffic traffic = model_traffic(report->target->runtime->model);
+        put_count(object, "sums_per_step", traffic.sums);
+        put_count(object, "sum_bytes_per_row", (int64_t)traffic.sum_bytes);
+        put_count(object, "join_bytes_per_row", (int64_t)traffic.join_bytes);
     }
     put_count(object, "context", plan->context);
     put_count(object, "decode_tokens", plan->decode_tokens);
