@@ -1,5 +1,6 @@
 """Fixtures for all tests. They import no torch, so a test that needs none starts quickly."""
 
+import ctypes
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -79,6 +80,14 @@ def mpirun(build_dir: Path) -> Callable[[int], list[object]]:
         "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
     ]
     return lambda processes: ["env", *for_open_mpi, "mpirun", "-n", processes]
+
+
+@pytest.fixture(scope="session")
+def nccl() -> None:
+    try:
+        ctypes.CDLL("libnccl.so.2")
+    except OSError:
+        pytest.skip("there is no NCCL")
 
 
 @pytest.fixture(scope="session")

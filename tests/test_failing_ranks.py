@@ -7,21 +7,26 @@ import pytest
 from support.server import Server, StartError
 from support.sockets import PATIENCE_SECONDS, connect, post, read_to_end
 
-FLAGS = ["-tp", 3, "--device", "cpu", "--threads", 1, "--max-num-seqs", 1]
+FLAGS = ["-tp", 3, "--share-gpu", "--threads", 1, "--max-num-seqs", 1]
+FLAGS += ["--kv-cache-memory-bytes", "16M"]
 PAST_THE_FAULT = {"prompt": [1] * 90, "max_tokens": 200, "ignore_eos": True}
 # A failure must not have to wait for the deadline, so it gets one that outlasts the test.
 DEADLINES = {"fail": 3600, "hang": 1, "dawdle": 1}
+GPU_DEADLINE_FACTOR = 4  # the driver takes a while to start
 FELL_OFF = "rank 1: the device fell off the bus"
 
 
 @pytest.fixture
-def serve_with(build_dir, tiny_model, request):
+def serve_with(build_dir, tiny_model, device, request):
     def start(fault, when, ranks="threads"):
+        if (device, ranks) == ("cuda", "processes"):
+            request.getfixturevalue("nccl")
+        deadline = DEADLINES[fault] * (GPU_DEADLINE_FACTOR if device == "cuda" else 1)
         return Server(
             build_dir / "failing_rank",
             tiny_model("llama"),
             *FLAGS,
-            *("--distributed-timeout-seconds", DEADLINES[fault]),
+            *("--device", device, "--distributed-timeout-seconds", deadline),
             env=os.environ | {"FAULT": f"{fault} {when}"},
             launcher=request.getfixturevalue("mpirun")(3) if ranks == "processes" else (),
         )
@@ -40,7 +45,7 @@ def assert_failed(status, ranks):
         ("fail", "open", "threads", FELL_OFF),
         ("fail", "load", "threads", FELL_OFF),
         ("fail", "load", "processes", FELL_OFF),
-        ("hang", "load", "threads", "rank 1 hangs: it has got nowhere for 1 s while loading"),
+        ("hang", "load", "threads", r"rank 1 hangs: it has got nowhere for \d s while loading"),
     ],
 )
 def test_a_fault_at_the_start(serve_with, fault, when, ranks, message):
@@ -67,6 +72,7 @@ def test_a_fault_in_mid_step(serve_with, fault, ranks, message):
         assert_failed(server.process.wait(PATIENCE_SECONDS), ranks)
 
 
+@pytest.mark.parametrize("device", ["cpu"])
 def test_a_load_may_outlast_the_deadline_while_it_gets_on(serve_with):
     """The others wait for the slow rank's 16 pieces, of a tenth of a second each."""
     with serve_with("dawdle", "load") as server:

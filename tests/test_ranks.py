@@ -13,8 +13,8 @@ import pytest
 from support import csf
 from support.fp4_dialects import fp4_experts
 from support.fp8 import fp8_model
-from support.oracle import TIGHT, prompt_with_ends, score
-from support.server import refusal
+from support.oracle import TIGHT, Tolerance, prompt_with_ends, score
+from support.server import StartError, refusal
 from support.sockets import wait_for
 from support.tensors import Tensor
 from support.tiny import (
@@ -30,6 +30,7 @@ from support.tiny import (
 
 SMALL = ["--threads", 1, "--max-model-len", 512, "--kv-cache-memory-bytes", "16M"]
 CPU = ["--device", "cpu", *SMALL]
+ON_GPU = pytest.mark.parametrize("device", ["cuda"], indirect=True)
 TIGHT_CPU = [*CPU, "--dtype", "float32", "--max-num-seqs", 1, "--max-num-batched-tokens", 128]
 PROMPT = prompt_with_ends(133)
 
@@ -48,16 +49,36 @@ SHAPES = {
     "glm5_next": {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "moe_intermediate_size": 128},
     "deepseek_v4": {"num_attention_heads": 6, "o_groups": 3, "head_dim": 128},
 }
+# A GPU takes no heads of 32.
+WIDER_HEADS = {
+    "qwen3_moe": {"head_dim": 64},
+    "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+}
+
+
+def on(device):
+    return ["--device", device, "--share-gpu", *SMALL]
+
+
+def start(serve, folder, device, *flags):
+    try:
+        return serve(folder, *on(device), *flags)
+    except StartError as error:
+        if re.search("have no GPU kernels|cannot spread a cache", str(error)):
+            pytest.skip(str(error).splitlines()[-1])
+        raise
 
 
 @pytest.fixture
-def model(tiny_model):
-    return lambda family: tiny_model(family, **SHAPES[family])
+def model(tiny_model, request):
+    on_gpu = "device" in request.fixturenames and request.getfixturevalue("device") == "cuda"
+    wider = WIDER_HEADS if on_gpu else {}
+    return lambda family: tiny_model(family, **SHAPES[family] | wider.get(family, {}))
 
 
-def scored(serve, folder, *flags, prompt=PROMPT):
+def scored(serve, folder, *flags, prompt=PROMPT, generated=8):
     server = serve(folder, *flags)
-    result = score(server, prompt, 8)
+    result = score(server, prompt, generated)
     server.stop()
     return result
 
@@ -77,6 +98,21 @@ def test_every_family_agrees_with_one_rank(serve, model, index, family):
     larger = ["-tp 5", "-tp 8 -dcp 8", "-tp 7 -dcp 7", "-tp 6 -dcp 2", "-tp 5 -dcp 5", "-tp 7"]
     splits += ["-tp 8", larger[index % len(larger)]]
     assert_agree(serve, model(family), splits, *TIGHT_CPU)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
+def test_ranks_round_about_as_much_as_one(serve, model, family, device):
+    """In the device's own arithmetic. Outliers are for near ties of a router or an indexer."""
+    few = ["--max-num-seqs", 1, "--max-num-batched-tokens", 128]
+    alone = start(serve, model(family), device, *few)
+    exact = serve(model(family), *TIGHT_CPU)
+    for ranks in (2, 3, 4):
+        found = scored(serve, model(family), *on(device), *few, "-tp", ranks, generated=40)
+        truth, of_one = (score(one, found.tokens, 1).logprobs[:-1] for one in (exact, alone))
+        usual = replace(found, logprobs=of_one).errors(truth)
+        for errors, of_phase in zip(found.errors(truth), usual, strict=True):
+            bound = Tolerance(4 * of_phase.mean(), 3 * np.quantile(of_phase, 0.8), outliers=0.2)
+            assert bound.allows(errors), (ranks, bound, bound.measure(errors))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen4_exp", "glm5_next", "deepseek_v4"])
@@ -166,13 +202,14 @@ def mixed_requests(count):
     ("family", "split"),
     [
         ("qwen3_5_moe", "-tp 3"),
+        ("qwen4_exp", "-tp 3"),
         ("qwen4_exp", "-tp 3 -dcp 3"),
         ("llama", "-tp 3 -dcp 3 --kv-cache-dtype fp8"),
     ],
 )
-def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, family, split):
-    flags = [*CPU, *split.split(), "--max-num-seqs", 32, "--no-enable-prefix-caching"]
-    server = serve(model(family), *flags, "--max-parallel-prefills", 32)
+def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, family, split, device):
+    flags = [*split.split(), "--max-num-seqs", 32, "--no-enable-prefix-caching"]
+    server = start(serve, model(family), device, *flags, "--max-parallel-prefills", 32)
     requests = mixed_requests(32)
 
     def answer(request):
@@ -191,21 +228,42 @@ def turn(server, prompt, **fields):
     return body["usage"]["prompt_tokens_details"]["cached_tokens"], body["choices"]
 
 
-def test_checkpoints_come_back_from_the_disk_for_the_same_split_only(serve, model, tmp_path):
+def test_checkpoints_come_back_from_the_disk_for_the_same_split_only(
+    serve, model, tmp_path, device
+):
     def restarted(*flags):
         cache = ["--cache-dir", tmp_path, "--cache-ram", "32M", "--max-num-seqs", 2]
-        server = serve(model("qwen4_exp"), *CPU, *cache, *flags)
+        server = serve(model("qwen4_exp"), *on(device), *cache, *flags)
         turns = [turn(server, PROMPT), turn(server, PROMPT)]
         assert server.stop() == 0
         return turns
 
-    splits = [[], ["-tp", 3], ["-tp", 3, "-dcp", 3]]
+    splits = [[], ["-tp", 3], ["-tp", 3, "-dcp", 3] if device == "cpu" else ["-tp", 2]]
     answers = []
     for split in splits:
         (cached, answer), from_pool = restarted(*split)
         assert (cached, from_pool) == (0, (128, answer))
         answers.append(answer)
     assert [restarted(*split)[0] for split in splits] == [(128, answer) for answer in answers]
+
+
+@ON_GPU
+def test_the_fallback_has_the_bits_of_peer_memory(serve, model, device):
+    """NCCL takes no two threads on one card, so this comes to pinned host memory."""
+    usual = serve(model("qwen3_5_moe"), *on(device), "-tp", 3)
+    other = serve(model("qwen3_5_moe"), *on(device), "-tp", 3, "--disable-custom-all-reduce")
+    assert "exchange: through peer memory" in usual.log
+    assert "cannot exchange through NCCL" in other.log
+    assert "exchange: through pinned host memory" in other.log
+    assert turn(other, PROMPT) == turn(usual, PROMPT)
+
+
+@ON_GPU
+def test_nccl_has_the_bits_of_peer_memory(serve, model, device, mpirun, nccl):
+    flags = [*on(device), "-tp", 3, "--max-num-seqs", 2]
+    processes = serve(model("qwen3_5_moe"), *flags, launcher=mpirun(3))
+    assert "exchange: through NCCL" in processes.log
+    assert turn(processes, PROMPT) == turn(serve(model("qwen3_5_moe"), *flags), PROMPT)
 
 
 def test_replicas_may_have_ranks(serve, model):
@@ -244,8 +302,28 @@ def test_inspect_plans_for_several_cards(nybble, pytestconfig):
     assert two["weight_bytes_read_per_token"] / 2 < 0.6 * one["weight_bytes_read_per_token"]
 
 
-def test_ranks_on_gpus_are_refused(serve, tiny_model):
-    assert "use --device cpu" in refusal(serve, tiny_model(), "-tp", 2, "--device", "cuda")
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_check_tests_the_exchange(nybble, device, ranks):
+    command = [nybble, "check", "--device", device, "--share-gpu", "-tp", str(ranks)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "9 passed, 0 failed" in result.stdout
+
+
+def test_bench_times_one_rank_alone(nybble, model, device):
+    folder = model("qwen3_moe")
+    config = json.loads((folder / "config.json").read_text())
+    plan = ["--concurrency", 1, "--context", 64, "--decode-tokens", 4, "--prefill", "none"]
+    report = report_of(nybble, "bench", folder, *on(device), *plan, "-tp", 2, "--rank-alone")
+    assert report["device"].startswith("the first of 2 ranks")
+    assert report["decode"][0]["step_seconds"] > 0
+    assert report["sums_per_step"] == 1 + 2 * config["num_hidden_layers"]
+    assert report["sum_bytes_per_row"] == 4 * config["hidden_size"]
+
+
+@ON_GPU
+def test_a_spread_cache_is_refused_on_gpus(serve, tiny_model, device):
+    assert "cannot spread a cache" in refusal(serve, tiny_model(), *on(device), "-tp", 2, "-dcp", 2)
 
 
 def test_a_spread_must_divide_the_ranks(serve, tiny_model):
