@@ -137,7 +137,11 @@ const Path LOOP = {"a loop back to the one rank that runs", {make_boxes}};
 void disconnect(Link *link)
 {
     nccl_close(link->nccl);
-    (link->boxes_are_on_host ? cudaFreeHost : cudaFree)(link->boxes);
+    if (link->boxes_are_on_host) {
+        cudaFreeHost(link->boxes);
+    } else {
+        cudaFree(link->boxes);
+    }
     cudaFree(link->wires.tallies);
     link->nccl = nullptr;
     link->boxes = nullptr;
