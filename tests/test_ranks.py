@@ -57,7 +57,9 @@ WIDER_HEADS = {
 
 
 def on(device):
-    return ["--device", device, "--share-gpu", *SMALL]
+    """A deadlock must not keep a card spinning for long."""
+    on_gpu = ["--share-gpu", "--distributed-timeout-seconds", 15] if device == "cuda" else []
+    return ["--device", device, *on_gpu, *SMALL]
 
 
 def start(serve, folder, device, *flags):
