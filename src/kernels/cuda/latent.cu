@@ -1,4 +1,4 @@
-/* One row's attention to its list of latents (see latent.cuh).
+/* One row's attention to its list of latents (see latent.cuh and latent_list.cuh).
  *
  * A block takes up to 64 heads, which are the MMA's rows, and walks the list in spans of 32. A span
  * is copied to shared memory once, for all heads and for both products, while the one before it is
@@ -7,8 +7,7 @@
  *
  * A generated row's list is cut into up to 16 splits, by nothing but its length. Each leaves a
  * partial softmax, and a second kernel merges them in order. */
-#include "kernels/cuda/index.cuh"
-#include "kernels/cuda/latent.cuh"
+#include "kernels/cuda/latent_list.cuh"
 
 namespace
 {
@@ -24,48 +23,6 @@ constexpr int FEWEST_SPANS = 2; /* of a split */
 constexpr int SHORT_WINDOW =
     5 * SPAN;                 /* alone, it is done sooner than its splits would be merged */
 constexpr int SLAB_ROWS = 64; /* generated rows whose partials exist at once */
-
-struct Reading {
-    const Step *step;
-    RowRange range;
-    History window;
-    const int32_t *choices; /* NULL without an indexer */
-    int block_heads;
-    int splits;        /* the most that a row has; or 0, and a block writes the output itself */
-    Partials partials; /* rows count from the range's first */
-};
-
-/* ---- The list: a row's window, then what it reads of its pages ---- */
-
-__device__ int count_latents(const AttentionOp &op, const Step *step, int row)
-{
-    int ratio = op.pooled.shape.ratio;
-    int pooled = ratio > 0 ? (step_rows(step)[row].position + 1) / ratio : 0;
-    return list_length(op, step, row) +
-           (op.indexer.heads > 0 ? min(pooled, op.indexer.budget) : pooled);
-}
-
-__device__ const void *find_latent(const AttentionOp &op, const Reading &reading, int row, int key)
-{
-    if (op.window > 0) {
-        Extent reach = attention_reach(&op, reading.step, row);
-        if (key < reach.count) {
-            Lookback here(reading.window, reading.step, row);
-            return here.find(here.position - (reach.first + key));
-        }
-        key -= reach.count;
-    }
-    PagedLog log = op.window > 0 ? op.pooled.rows : op.cache;
-    if (!reading.choices) {
-        int ratio = op.window > 0 ? op.pooled.shape.ratio : 1;
-        return pooled_row(log, step_row_pages(reading.step, row), (key + 1) * ratio - 1, ratio,
-                          latent_bytes(op));
-    }
-    int of_group = op.window > 0 ? 1 : INDEX_GROUP; /* latents */
-    int group = reading.choices[static_cast<size_t>(row) * CHOICES_A_ROW + key / of_group];
-    int place = group % PAGE_GROUPS * of_group + key % of_group;
-    return paged_log_page(log, group / PAGE_GROUPS) + place * latent_bytes(op);
-}
 
 __device__ int split_length(int length)
 {

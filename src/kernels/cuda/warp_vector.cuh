@@ -40,7 +40,8 @@ __device__ inline void store_quartet(Bf16 *to, const Quartet &quartet)
                                       pack_pair(values[2], values[3])};
 }
 
-/* Of the pair at this column of a vector's last part. It leaves alone what RoPE does. */
+/* Of the pair at this column of a vector's last part. A pair that RoPE leaves alone gets no turn.
+ */
 __device__ inline float2 trailing_turn(const Rope &rope, int position, int column)
 {
     int turned = column - (PART_WIDTH - rope.width);
