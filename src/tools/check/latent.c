@@ -50,14 +50,14 @@ typedef struct {
     int width;
     bool
         fp8; /* its latents are neither normed nor turned, or two right results could round apart */
+    bool in_blocks; /* a run's rows see one another, and share their window */
+    /* A second op, which only stores, then replaces the step's latents with others. */
+    bool stored_again;
     const Contexts *contexts;
     int window;
     int ratio;
     int index_heads;
     int budget;
-    bool in_blocks; /* a run's rows see one another, and share their window */
-    /* A second op, which only stores, then replaces the step's latents with others. */
-    bool stored_again;
 } LatentCase;
 
 static const LatentCase cases[] = {
