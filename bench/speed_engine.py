@@ -5,7 +5,7 @@ from typing import Any
 
 from common import run_for_json
 from speed_result import Result, Setup
-from speed_rows import Decode, DecodeBandwidth, Prefill, RankShare, Work
+from speed_rows import Decode, DecodeBandwidth, Prefill, PrefillRate, RankShare, Work
 
 ROUTING_TOLERANCE = 0.1
 # Assumed for PCIe 5 x16: a write's way from one card to another, and the rate of each direction.
@@ -42,6 +42,21 @@ def rank_result(report: dict[str, Any], case: dict[str, Any]) -> Result:
     return Result(case["tokens_per_second"], notes)
 
 
+def active_parameters(inspection: dict[str, Any]) -> float:
+    shares = {"embeddings": 0.0, "output head": 0.0}
+    shares["routed experts"] = inspection["experts_per_token"] / inspection["experts"]
+    parts = inspection["parts"]
+    return sum(int(part["parameters"]) * shares.get(part["part"], 1) for part in parts)
+
+
+def rate_result(setup: Setup, work: PrefillRate, case: dict[str, Any]) -> Result:
+    flags = ["--load-format", "dummy", "--device", "cpu", "--json"]
+    active = active_parameters(run_for_json(setup.nybble, "inspect", setup.shape, *flags))
+    attending = sum(layers.operations(work.tokens) for layers in work.attention) / work.tokens
+    rate = case["tokens_per_second"]
+    return Result(rate * (2 * active + attending) / 1e12, [f"{rate:,.0f} tok/s"])
+
+
 def measure_engine(setup: Setup, works: list[Work]) -> Iterator[Result]:
     decodes = [work for work in works if isinstance(work, Decode)]
     prefills = [work for work in works if isinstance(work, Prefill)]
@@ -61,5 +76,7 @@ def measure_engine(setup: Setup, works: list[Work]) -> Iterator[Result]:
             yield rank_result(report, case)
         elif isinstance(work, Decode):
             yield decode_result(work, case)
+        elif isinstance(work, PrefillRate):
+            yield rate_result(setup, work, case)
         else:
             yield Result(case["tokens_per_second"])

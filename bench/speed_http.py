@@ -122,6 +122,7 @@ async def time_gaps(server: Server, work: HttpGap) -> Result:
     notes = [
         f"read in {ended - began:.1f} s, beside {len(gaps):,} tokens of {work.streams} streams"
     ]
+    notes.append(f"the 20th longest is {1e3 * min(sorted(gaps)[-20:]):.0f} ms")
     if server.logged("preempt"):
         notes.append("the pool was full, and requests were preempted")
     return Result(1e3 * max(gaps), notes)

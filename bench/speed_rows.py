@@ -6,6 +6,7 @@ from typing import ClassVar
 
 K = 1024
 H100_DECODE = 0.8
+MATRIX_TFLOPS = 800  # of PyTorch's BF16 product of 8,192 cubed, on an H200
 
 
 class Work:
@@ -49,6 +50,28 @@ class Prefill(Work):
 
     def __str__(self) -> str:
         return f"prefill of {self.tokens:,}"
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Some layers, and the rows that each of their tokens reads."""
+
+    layers: int
+    channels: int  # of a row's keys and values, times the query heads
+    most_rows: int | None = None
+    pooling: int = 1  # positions in a row
+
+    def operations(self, tokens: int) -> int:
+        rows = (min(seen // self.pooling, self.most_rows or seen) for seen in range(1, tokens + 1))
+        return 2 * self.layers * self.channels * sum(rows)
+
+
+@dataclass(frozen=True)
+class PrefillRate(Prefill):
+    """Counts twice the active parameters a token, without the two tables, and attention."""
+
+    attention: tuple[Attention, ...]
+    unit = "TFLOP/s"
 
 
 @dataclass(frozen=True)
@@ -170,7 +193,7 @@ class HttpGap(Work):
 class Row:
     name: str
     work: Work
-    target: float
+    target: float | None  # None if it is there for another to be a share of
     share_of: str | None = None  # an earlier row; the target is then a share of its figure
 
 
@@ -194,6 +217,10 @@ MOE = Shape("moe-30b-a3b", 22)
 HYBRID = Shape("hybrid-35b-a3b", 28)
 HYBRID_AGENTS = Shape(HYBRID.name, 40)  # with the pool below
 FLASH = Shape("flash-next-125b", 90)
+GPT_OSS = Shape("gpt-oss-120b", 72)
+MIMO = Shape("mimo-flash-36-layers", 135)
+GLM = Shape("glm-flash-32-layers", 135)
+DEEPSEEK = Shape("deepseek-flash-36-layers", 135)
 
 
 def twins(shape: Shape, rows: list[Row], suffix: str, share: float, *flags: str) -> Group:
@@ -218,6 +245,22 @@ def compressed(group: Group, algorithm: str) -> Group:
     return twins(group.shape, group.rows, "csf", 0.97, *flags)
 
 
+def family(name: str, shape: Shape, bandwidth: float, *attention: Attention) -> Group:
+    rows = [
+        Row(f"{name}-1", DecodeBandwidth(1), bandwidth),
+        Row(f"{name}-8k", PrefillRate(8 * K, attention), 0.3 * MATRIX_TFLOPS),
+    ]
+    return Group(shape, rows, NEARLY_FULL)
+
+
+def sparse(name: str, shape: Shape) -> list[Group]:
+    """A long context slows one stream only a little."""
+    near = Row(f"{name}-1-4k", Decode(1, 4 * K), None)
+    far = Row(f"{name}-1-128k", Decode(1, 128 * K), 0.8, share_of=near.name)
+    return [Group(shape, [row], NEARLY_FULL, once=True) for row in (near, far)]
+
+
+NEARLY_FULL = ("--gpu-memory-utilization", "0.97", "--max-num-seqs", "8")
 MOE_DECODE = [
     Row("moe-1", Decode(1), 650),
     Row("moe-8", Decode(8), 1_900),
@@ -260,6 +303,19 @@ TABLE = [
     portable(FLASH, FLASH_PREFILL),
     Group(FLASH, [FLASH_RANK], flags=("-tp", "2", "--rank-alone")),
     Group(FLASH, [Row("flash-1-128k", Decode(1, 128 * K), 185)], once=True),
+    family("gpt-oss", GPT_OSS, 50, Attention(18, 64 * 128), Attention(18, 64 * 128, 128)),
+    family("mimo", MIMO, 45, Attention(7, 64 * 320), Attention(29, 64 * 320, 128)),
+    family("glm", GLM, 45, Attention(8, 64 * 1024, 2048)),
+    *sparse("glm", GLM),
+    family(
+        "deepseek",
+        DEEPSEEK,
+        45,
+        Attention(36, 64 * 1024, 128),
+        Attention(17, 64 * 1024, 512, pooling=4),
+        Attention(17, 64 * 1024, pooling=128),
+    ),
+    *sparse("deepseek", DEEPSEEK),
     # Last, so that the disk's writing of its files disturbs no other row.
     Group(MOE, [Row("start", Start(), 8)]),
 ]

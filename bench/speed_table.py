@@ -27,7 +27,7 @@ from speed_result import Result, Setup
 from speed_rows import TABLE, Agents, Decode, Group, Prefill, Row, Start
 
 TOLERATED_LOSS = 0.03
-COLUMNS = "{:<20} {:<32} {:>8} {:<6} {:>8}  {:<11} {}"
+COLUMNS = "{:<20} {:<32} {:>8} {:<7} {:>8}  {:<11} {}"
 
 Figures = dict[str, float | None]  # by the row's name
 
@@ -105,7 +105,7 @@ def measure(group: Group, card: Card, options: argparse.Namespace) -> Iterator[R
 
 
 def find_target(row: Row, card: Card, figures: Figures) -> float | None:
-    if not (row.work.on_any_card or card.is_a("H200") or card.is_a("H100")):
+    if row.target is None or not (row.work.on_any_card or card.is_a("H200") or card.is_a("H100")):
         return None
     if row.share_of:
         whole = figures[row.share_of]

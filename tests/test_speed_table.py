@@ -140,9 +140,19 @@ def test_the_real_table_has_targets_for_hopper_alone():
                 figures[row.name] = 1000
         return {name: target for name, target in found.items() if target}
 
-    assert len(targets("NVIDIA H200")) == sum(len(group.rows) for group in rows.TABLE)
+    names = {row.name for group in rows.TABLE for row in group.rows}
+    assert names - set(targets("NVIDIA H200")) == {"glm-1-4k", "deepseek-1-4k"}
     ratios = {"agents-turns": 100, "agents-restore": 60, "agents-share": 0.05}
     assert targets("NVIDIA L40S") == {"same-bits": 100, "memory": 97, **ratios}
+
+
+def test_a_prefills_operations_count_active_parameters_and_the_rows_read():
+    assert rows.Attention(3, 10).operations(4) == 2 * 3 * 10 * (1 + 2 + 3 + 4)
+    assert rows.Attention(1, 1, most_rows=2, pooling=2).operations(7) == 2 * (0 + 1 + 1 + 4 * 2)
+    sizes = {"embeddings": 900, "output head": 900, "attention": 7, "routed experts": 80}
+    parts = [{"part": part, "parameters": size} for part, size in sizes.items()]
+    inspection = {"parts": parts, "experts": 8, "experts_per_token": 2}
+    assert speed_engine.active_parameters(inspection) == 7 + 20
 
 
 def test_the_agents_pool_holds_480k_tokens():
