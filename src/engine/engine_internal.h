@@ -58,6 +58,8 @@ struct Replica {
     int ending_count;
     Storage *storage; /* or NULL */
     bool has_paused_pinner;
+    bool lacks_masks;       /* the newest step in flight does */
+    int steps_to_contended; /* in flight, up to the last that has both types of rows */
     Warnings warnings;
     /* Which it alone writes. */
     _Atomic(const char *) activity;
