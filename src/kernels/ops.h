@@ -112,7 +112,8 @@ typedef struct {
     Narrowing narrowing; /* not with samples_only */
     /* Unless it is 0, the matrix's rows are so many equal groups, each a multiple of
      * MATRIX_ROW_UNIT. The first reads the input's first columns, the second the next, and so on;
-     * any more are not read. Not with a norm, a matrix of several parts or a narrowing. */
+     * any more are not read. A matrix of several parts has one for each group. Not with a norm, a
+     * gated matrix or a narrowing. */
     int groups;
 } LinearOp;
 

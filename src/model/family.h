@@ -58,7 +58,6 @@ typedef struct {
     const char *text_type;
     void (*describe)(const Config *config, Blueprint *blueprint);
     int end_token; /* where no config names one */
-    bool lacks_gpu_kernels;
 } Family;
 
 extern const Family LLAMA_FAMILY;

@@ -146,11 +146,6 @@ static Digest identify(const Description *description, const Buffer *sources)
 bool model_load(Model *model, Device *device, const LoadOptions *options, Error *error)
 {
     assert(!model->pass.device && !model->group);
-    if (model->description.family->lacks_gpu_kernels && device->kind == DEVICE_CUDA) {
-        return error_field(error, "device",
-                           "%s models have no GPU kernels so far: use --device cpu",
-                           model->description.family->model_type);
-    }
     if (device_ranks(device) > 1) {
         return ranks_load(model, device, options, error);
     }

@@ -8,14 +8,15 @@ namespace
 constexpr int TALL_BANDS = 256;
 
 /* The op's groups are the product's slices, and each has a row of the output to itself. */
-void cut_into_slices(Product &product, int slices)
+void cut_into_slices(Product &product, int slices, int parts)
 {
+    assert(parts == 1 || parts == slices);
     Weights &weights = product.weights;
     product.slices = slices;
     product.output.rows.width /= slices;
     weights.output_width /= slices;
     weights.bands /= slices;
-    weights.factors_an_expert = weights.layout == LAYOUT_FP8 ? weights.output_width : 0;
+    weights.factors_an_expert = weights.layout == LAYOUT_FP8 ? weights.output_width : parts > 1;
 }
 
 void run_linear(CudaDevice *gpu, const LinearOp *op, RowRange range)
@@ -30,8 +31,7 @@ void run_linear(CudaDevice *gpu, const LinearOp *op, RowRange range)
     product.output = op->output;
     product.rows = range;
     if (op->groups > 0) {
-        assert(op->matrix->shape.part_count == 1);
-        cut_into_slices(product, op->groups);
+        cut_into_slices(product, op->groups, op->matrix->shape.part_count);
     } else if (!op->samples_only && is_single(range) && fits_single(gpu, op->matrix)) {
         multiply_single(gpu, {op->input, {product}});
         return;

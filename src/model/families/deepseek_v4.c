@@ -163,5 +163,4 @@ const Family DEEPSEEK_V4_FAMILY = {
     .model_type = "deepseek_v4",
     .describe = describe,
     .end_token = 1,
-    .lacks_gpu_kernels = true,
 };

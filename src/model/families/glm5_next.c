@@ -114,5 +114,4 @@ const Family GLM5_NEXT_FAMILY = {
     .text_type = "glm5_next_text",
     .describe = describe,
     .end_token = MODEL_NO_END_TOKEN,
-    .lacks_gpu_kernels = true,
 };

@@ -56,5 +56,4 @@ const Family GPT_OSS_FAMILY = {
     .model_type = "gpt_oss",
     .describe = describe,
     .end_token = MODEL_NO_END_TOKEN,
-    .lacks_gpu_kernels = true,
 };

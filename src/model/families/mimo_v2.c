@@ -129,12 +129,10 @@ const Family MIMO_V2_FAMILY = {
     .model_type = "mimo_v2",
     .describe = describe,
     .end_token = MODEL_NO_END_TOKEN,
-    .lacks_gpu_kernels = true,
 };
 
 const Family MIMO_V2_FLASH_FAMILY = {
     .model_type = "mimo_v2_flash",
     .describe = describe,
     .end_token = MODEL_NO_END_TOKEN,
-    .lacks_gpu_kernels = true,
 };

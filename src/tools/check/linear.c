@@ -70,13 +70,14 @@ static const struct {
     {4, FORMAT_NVFP4, {CHECK_SMALL, 64, {37}, ADDED | BIASED, .band = 0}},
     {4, FORMAT_NVFP4, {CHECK_LARGE, 576, {144, 144}, GATED, .band = TRIAL_ALL_BANDS, .stride = 7}},
     {0, FORMAT_BF16, {CHECK_SMALL, 64, {48}, 0, .groups = 3}},
-    {0, FORMAT_NVFP4, {CHECK_MEDIUM, 128, {160}, BIASED, .groups = 2}},
+    {0, FORMAT_NVFP4, {CHECK_MEDIUM, 128, {80, 80}, BIASED, .groups = 2}},
     {0, FORMAT_FP8, {CHECK_LARGE, 256, {1024}, 0, .stride = 5, .groups = 8}},
     {0, FORMAT_MXFP4, {CHECK_SMALL, 64, {64, 64}, GATED, .activation = {.limit = 1.0F}}},
     {0,
      FORMAT_BF16,
      {CHECK_MEDIUM, 128, {80, 80}, GATED | BIASED, .activation = {1.5F, 1.702F, 1}}},
     {0, FORMAT_FP8, {CHECK_HUGE, 4096, {8192}, 0, .stride = 67, .groups = 8}},
+    {0, FORMAT_NVFP4, {CHECK_SMALL, 64, {96}, TO_F32, .groups = 3}},
 };
 
 /* The larger a case, the fewer of a list's formats it runs in. A case's data follow from its place,
