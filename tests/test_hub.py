@@ -123,6 +123,17 @@ def test_dummy_weights_need_no_download(user):
     assert contents(user.resolve()) == NEEDED
 
 
+def test_a_drafters_subfolder_comes_only_when_it_is_asked_for(user, hub):
+    assert contents(user.resolve("--subfolder", "dflash")) == NEEDED
+    names = ["config.json", "mask_embedding.pt", "dflash_draft_model.safetensors"]
+    drafter = {f"dflash/{name}": name.encode() for name in names}
+    hub.publish(NEEDED | UNNEEDED | drafter | {"dflash/dflash.py": b"code"})
+    assert contents(user.resolve()) == NEEDED
+    light = contents(user.resolve("--subfolder", "dflash", "--skip-weights"))
+    assert set(drafter) - set(light) == {"dflash/dflash_draft_model.safetensors"}
+    assert contents(user.resolve("--subfolder", "dflash")) == NEEDED | drafter
+
+
 def test_the_index_names_the_shards(user, hub):
     shards = {"part 1#.safetensors": b"one", "more/2.safetensors": b"two"}
     index = {"weight_map": {f"tensor{i}": name for i, name in enumerate(shards)}}

@@ -2,7 +2,8 @@
 
 enum {
     LONG_MATCH = 8,
-    /* A drafter that has been wrong makes one draft in so many steps, and so can recover. */
+    /* A drafter that has been wrong makes one draft in so many steps, and so can recover. All
+     * sequences take the same steps for that, as a pass costs about as much for one as for all. */
     PROBE_STEPS = 32,
 };
 
@@ -54,7 +55,7 @@ static void judge(Drafts *drafts, const DraftNews *news)
     int judged = MIN(old->count, news->sampled);
     int right = judged - (old->tokens[judged - 1] != news->tokens[old->position + judged - 1]);
     acceptance_note(&drafts->acceptance[drafts->kind], right, judged);
-    drafts->idle_steps = right < judged ? 0 : PROBE_STEPS;
+    drafts->idle_steps = right < judged ? (int)(news->step % PROBE_STEPS) : PROBE_STEPS;
 }
 
 void drafts_renew(Drafts *drafts, const Speculation *speculation, const DraftNews *news)

@@ -26,7 +26,7 @@ typedef struct {
     /* A long repeat goes on more often than a short one. A device's drafts are all of one kind. */
     Acceptance acceptance[2];
     int kind;       /* of `next` */
-    int idle_steps; /* since a draft was last wrong */
+    int idle_steps; /* since the last multiple of the probes' period before a wrong draft */
     Repeats repeats;
 } Drafts;
 
@@ -43,6 +43,7 @@ typedef struct {
     int length;             /* now */
     int sampled;            /* of those; all but the last were drafts */
     const StepDrafts *made; /* or NULL */
+    uint64_t step;          /* counts the scheduler's */
 } DraftNews;
 
 void drafts_renew(Drafts *drafts, const Speculation *speculation, const DraftNews *news);

@@ -53,6 +53,7 @@ static bool load_weights(Start *start, Error *error)
     log_line(log, LOG_INFO, "device: %s", runtime->device->name);
     start->memory_before = runtime->device->methods->memory(runtime->device);
 
+    start->settings.load.drafter.copies_head = runtime->device->kind == DEVICE_CUDA;
     double began = clock_seconds();
     if (!model_load(runtime->model, runtime->device, &start->settings.load, error)) {
         return false;
@@ -298,15 +299,26 @@ static bool choose_sampling(Start *start, Error *error)
 }
 
 /* vLLM's lines may name the model itself as its own drafter. */
+static bool names_another_model(const Start *start)
+{
+    const DraftSettings *drafts = &start->settings.drafts;
+    return drafts->method != DRAFTER_NONE && drafts->method != DRAFTER_MTP && *drafts->model &&
+           strcmp(drafts->model, start->options->model) != 0;
+}
+
+const char *start_drafter_subfolder(const Start *start)
+{
+    bool is_inside = start->settings.drafts.method == DRAFTER_DFLASH && !names_another_model(start);
+    return is_inside ? DRAFTER_SUBFOLDER : NULL;
+}
+
 static void choose_drafter(Start *start)
 {
     const DraftSettings *drafts = &start->settings.drafts;
     settings_warn_of_drafts(drafts, &start->options->log);
-    bool is_apart = drafts->method != DRAFTER_NONE && drafts->method != DRAFTER_MTP &&
-                    *drafts->model && strcmp(drafts->model, start->options->model) != 0;
     start->settings.load.drafter = (DrafterOptions){
         .method = drafts->method,
-        .folder = is_apart ? drafts->model : NULL,
+        .folder = names_another_model(start) ? drafts->model : NULL,
         .drafts = drafts->speculation.most,
         .is_asked_for = drafts->is_asked_for,
     };

@@ -25,6 +25,9 @@ typedef struct {
 /* Before that of any replica: downloads the drafter that the options name, if they do. */
 void start_find_drafter(Start *start);
 
+/* The folder within the model's own that holds the drafter that is asked for, or NULL. */
+const char *start_drafter_subfolder(const Start *start);
+
 /* The model and its text. It opens the device too, if the runtime has none. */
 bool start_load(Start *start, Error *error);
 

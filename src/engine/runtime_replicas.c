@@ -224,6 +224,7 @@ static Runtime *try_opening(const RuntimeOptions *options, bool *blames_drafter,
         .model = options->model,
         .revision = options->revision,
         .skip_weights = whole.settings.load.dummy,
+        .subfolder = start_drafter_subfolder(&whole),
         .log = &options->log,
     };
     Runtime *runtime = memory_new(1, sizeof *runtime);

@@ -85,7 +85,8 @@ static FinishReason send_tokens(Scheduler *scheduler, const Run *run, const Step
         finish = send_token(sequence, &outcomes[1 + i], scheduler->tiers.now);
     }
     if (finish == FINISH_NONE && scheduler->speculation.source != DRAFTS_NONE) {
-        DraftNews news = {sequence->tokens, sequence->length, 1 + accepted, made};
+        DraftNews news = {sequence->tokens, sequence->length, 1 + accepted, made,
+                          statistics->steps};
         drafts_renew(&sequence->drafts, &scheduler->speculation, &news);
     }
     return finish;

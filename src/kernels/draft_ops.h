@@ -17,7 +17,7 @@ typedef enum {
     /* One row for each sequence that asks for one more draft, with the token before that draft. Its
      * sample is the anchor's, but for the mask, and draws the draft. */
     PASS_ONE,
-    /* Back to the model's step, whose result now has the drafts. */
+    /* Closes the program. The model's step now has the drafts in its result. */
     PASS_END,
 } PassKind;
 
@@ -38,7 +38,7 @@ typedef struct {
      * block's row or sample for this draft. Otherwise it stands one earlier, as in PASS_FOLLOW, and
      * what is carried is the row before it: at first the one that sampled the anchor. */
     Carry state;
-    Carry logits;
+    Carry logits; /* FP32, with no norm */
 
     /* Of this or of the end, unless it is zeroed: a logit for each row of the pass before. */
     Rows confidences;

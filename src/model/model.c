@@ -125,7 +125,8 @@ static void measure_all_weights(Model *model)
     if (model->drafter) {
         ModelSizes own = {0};
         measure_weights(&model->drafter->blueprint, &own);
-        model->sizes.weights += own.weights;
+        const Weight *copy = model->drafter->head_copy.weights;
+        model->sizes.weights += own.weights + (copy && copy->matrix ? copy->matrix->bytes : 0);
     }
 }
 
@@ -160,7 +161,7 @@ bool model_load(Model *model, Device *device, const LoadOptions *options, Error 
         .recipe = &description->recipe,
         .options = options,
         .sources = &sources,
-        .shipped = drafter_may_ship(device, &options->drafter) ? &shipped : NULL,
+        .shipped = drafter_may_ship(&options->drafter) ? &shipped : NULL,
     };
     bool loaded = load_check_quantization(&load, error) &&
                   load_parameters(&load, description->plain_format, error) &&

@@ -71,7 +71,10 @@ typedef struct {
     const char *folder; /* NULL for one that ships with the model */
     int drafts;         /* the most that a step makes; 0 is as many as the drafter was made for */
     bool is_asked_for;  /* so that it is news if there is none; and a dummy model gets one */
+    bool copies_head;   /* it drafts with an NVFP4 copy of an output head of 16 or 32 bits */
 } DrafterOptions;
+
+#define DRAFTER_SUBFOLDER "dflash" /* where MiMo has its DFlash */
 
 typedef struct {
     Quantization quantization;

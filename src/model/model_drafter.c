@@ -17,9 +17,9 @@ static bool is_apart(const DrafterOptions *options)
     return options->folder || options->method == DRAFTER_DFLASH;
 }
 
-bool drafter_may_ship(const Device *device, const DrafterOptions *options)
+bool drafter_may_ship(const DrafterOptions *options)
 {
-    return options->method != DRAFTER_NONE && !is_apart(options) && device->ops->drafting;
+    return options->method != DRAFTER_NONE && !is_apart(options);
 }
 
 /* MiMo has its DFlash in a folder within its own. */
@@ -27,7 +27,8 @@ static bool describe_apart(Finding *finding, const Blueprint *model, Error *erro
 {
     Load *load = &finding->load;
     const char *folder = load->options->drafter.folder;
-    finding->own_folder = folder ? string_copy(folder) : string_format("%s/dflash", load->folder);
+    finding->own_folder =
+        folder ? string_copy(folder) : string_format("%s/" DRAFTER_SUBFOLDER, load->folder);
     load->folder = finding->own_folder;
     load->recipe = &finding->own_recipe;
 
@@ -84,11 +85,6 @@ static bool find_and_load(Finding *finding, const Description *description,
                           const ShippedDrafter *shipped, Error *error)
 {
     Load *load = &finding->load;
-    if (!load->device->ops->drafting) {
-        error_set(error, ERROR_INVALID,
-                  "drafters have no GPU kernels so far: use the method ngram");
-        return false;
-    }
     if (is_apart(&load->options->drafter)
             ? !describe_apart(finding, &description->blueprint, error)
             : !describe_shipped(finding, description, shipped, error)) {
@@ -109,6 +105,40 @@ static LoadOptions options_for_drafter(const LoadOptions *given)
     return options;
 }
 
+/* Each draft reads the whole head, which in 16 bits is most of its cost. The copy is loaded from
+ * the model's checkpoint as if --module-format had named it. It touches no state, and so is no part
+ * of the model's identity. */
+static bool copy_head(Drafter *drafter, const Load *model_load, Format plain, Error *error)
+{
+    Blueprint blueprint = *model_load->blueprint;
+    const Weight *head = blueprint.head->tied_to ? blueprint.head->tied_to : blueprint.head;
+    if (!model_load->options->drafter.copies_head || format_is_quantized(head->shape.format)) {
+        return true;
+    }
+    WeightSpec spec = head->spec;
+    spec.role = WEIGHT_HEAD;
+    blueprint.parameters = (Parameters){0};
+    blueprint.head = parameters_add_weight(&blueprint.parameters, &spec);
+
+    ModuleName module = weight_module(head, (PartIndex){0});
+    char *rule = string_format("%s=nvfp4", module.text);
+    LoadOptions options = options_for_drafter(model_load->options);
+    options.module_formats = (const char *const[]){rule};
+    options.module_format_count = 1;
+    Buffer sources = {0};
+    Load load = *model_load;
+    load.blueprint = &blueprint;
+    load.options = &options;
+    load.sources = &sources;
+    load.drafter_tensors = parameters_name(&blueprint.parameters, module.text, "weight");
+    bool loaded = load_parameters(&load, plain, error);
+    drafter->head_copy = blueprint.parameters;
+    drafter->blueprint.head = blueprint.head;
+    buffer_free(&sources);
+    free(rule);
+    return loaded;
+}
+
 bool model_load_drafter(Model *model, const Load *model_load, const ShippedDrafter *shipped,
                         Error *error)
 {
@@ -123,7 +153,8 @@ bool model_load_drafter(Model *model, const Load *model_load, const ShippedDraft
     finding.load.sources = &sources;
     const Log *log = &model_load->options->log;
     Error obstacle = {0};
-    if (find_and_load(&finding, &model->description, shipped, &obstacle)) {
+    if (find_and_load(&finding, &model->description, shipped, &obstacle) &&
+        copy_head(finding.drafter, model_load, model->description.plain_format, &obstacle)) {
         Drafter *drafter = finding.drafter;
         drafter->drafts = MIN(wish->drafts ? wish->drafts : drafter->drafts, STEP_MAX_DRAFTS);
         model->drafter = drafter;

@@ -26,7 +26,7 @@ Model *model_open_rank(const char *folder, const char *overrides, Split split, E
 void model_release_activations(Model *model);
 
 /* Whether a drafter in the model's own checkpoint is wanted. */
-bool drafter_may_ship(const Device *device, const DrafterOptions *options);
+bool drafter_may_ship(const DrafterOptions *options);
 
 /* After the model's own load, which may have found a `shipped` one. Fails only if it is abandoned.
  */

@@ -144,11 +144,31 @@ static bool download_weights(const Remote *remote, const Store *store, Error *er
     return ok;
 }
 
+static bool download_subfolder(const HubRequest *request, const Remote *remote, const Store *store,
+                               Error *error)
+{
+    static const char *const patterns[] = {"*.safetensors", SHARD_INDEX_NAME, "mask_embedding.pt",
+                                           "hf_quant_config.json", config_name};
+    enum {
+        WEIGHT_PATTERNS = 2,
+    };
+    FileNames names = {0};
+    for (size_t i = request->skip_weights ? WEIGHT_PATTERNS : 0; i < COUNT_OF(patterns); i++) {
+        char *pattern = string_format("%s/%s", request->subfolder, patterns[i]);
+        pick_files(&remote->files, (const char *const[]){pattern}, 1, &names);
+        free(pattern);
+    }
+    bool ok = download_files(remote, store, &names, error);
+    file_names_free(&names);
+    return ok;
+}
+
 /* The ref moves last, so until then it still leads to the older, complete copy. */
 static char *complete_snapshot(const HubRequest *request, const Remote *remote, const Store *store,
                                Error *error)
 {
     bool ok = (request->skip_weights || download_weights(remote, store, error)) &&
+              (!request->subfolder || download_subfolder(request, remote, store, error)) &&
               store_set_ref(store, request->revision, remote->commit, error);
     return ok ? store_snapshot(store, remote->commit) : NULL;
 }

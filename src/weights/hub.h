@@ -9,10 +9,11 @@
 #include "base/log.h"
 
 typedef struct {
-    const char *model;    /* a folder, or else an id such as "Qwen/Qwen3-0.6B" */
-    const char *revision; /* a branch, tag or commit; NULL is "main"; a folder has none */
-    bool skip_weights;    /* only the config and the tokenizer are needed */
-    const Log *log;       /* for notices and the progress of downloads */
+    const char *model;     /* a folder, or else an id such as "Qwen/Qwen3-0.6B" */
+    const char *revision;  /* a branch, tag or commit; NULL is "main"; a folder has none */
+    bool skip_weights;     /* only the config and the tokenizer are needed */
+    const Log *log;        /* for notices and the progress of downloads */
+    const char *subfolder; /* NULL, or one with a drafter, to be downloaded too if it exists */
 } HubRequest;
 
 /* Returns the folder's path, for the caller to free. Blocks while it downloads. */

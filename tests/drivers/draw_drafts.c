@@ -3,6 +3,7 @@
  * Leads a model through the tokens with masks, in steps that have right and wrong drafts, and
  * prints what its drafter makes of each as a line of JSON. DRAFTER is a folder, or "" for the
  * model's own. Another sequence, with other tokens and numbers of drafts, goes first in every step.
+ * DEVICE is reference, cpu, cuda, or cuda-4-bit for a copy of the head.
  */
 #include <math.h>
 #include <stdio.h>
@@ -90,9 +91,11 @@ static StepResult run_lanes(Device *device, StepCounts limits, Lane *lanes, bool
     }
     Error error;
     StepResult result;
-    fail_unless(device->methods->submit(device, step, &error) &&
-                    device->methods->wait(device, &result, &error),
-                &error);
+    fail_unless(device->methods->submit(device, step, &error), &error);
+    if (device->steps_in_flight > 1) {
+        device->methods->post_masks(device);
+    }
+    fail_unless(device->methods->wait(device, &result, &error), &error);
     free(step);
     return result;
 }
@@ -151,22 +154,27 @@ int main(int argc, char **argv)
         tokens_push(&tokens, (int32_t)strtol(argv[i], NULL, 10));
     }
     assert(tokens.count > 0 && tokens.count + STEP_MAX_GENERATED_RUN < MAX_LENGTH);
+    bool is_gpu = strncmp(argv[3], "cuda", strlen("cuda")) == 0;
+    DeviceKind host = strcmp(argv[3], "reference") == 0 ? DEVICE_REFERENCE : DEVICE_CPU;
     DeviceOptions options = {
-        .kind = strcmp(argv[3], "reference") == 0 ? DEVICE_REFERENCE : DEVICE_CPU,
+        .kind = is_gpu ? DEVICE_CUDA : host,
         .ranks = (int)strtol(argv[4], NULL, 10),
-        .float32 = true,
+        .float32 = !is_gpu,
+        .shares_card = is_gpu && strtol(argv[4], NULL, 10) > 1,
         .threads = 1,
     };
     LoadOptions load = {
         .drafter = {DRAFTER_ANY, *argv[2] ? argv[2] : NULL, STEP_MAX_DRAFTS, .is_asked_for = true},
-        .cache_spread = options.ranks,
+        .cache_spread = is_gpu ? 1 : options.ranks,
         .log.line = print_line,
     };
+    load.drafter.copies_head = strcmp(argv[3], "cuda-4-bit") == 0;
     StepCounts limits = scheduler_limits(SEQUENCES, SEQUENCES * CHUNK, MAX_LENGTH,
                                          &(CacheOptions){.disabled = true});
     limits = scheduler_limits_with_drafts(limits, STEP_MAX_DRAFTS);
 
     Error error;
+    device_set_environment(&options);
     Model *model = model_open(argv[1], &error);
     Device *device = model ? device_open(&options, &error) : NULL;
     fail_unless(device && model_load(model, device, &load, &error) &&

@@ -1,4 +1,4 @@
-/* resolve_model MODEL [--revision REVISION] [--skip-weights]
+/* resolve_model MODEL [--revision REVISION] [--subfolder NAME] [--skip-weights]
  *
  * Prints the model's folder. The log, the progress and any error go to stderr. */
 #include <inttypes.h>
@@ -29,6 +29,8 @@ int main(int count, char **arguments)
     for (int i = 2; i < count; i++) {
         if (strcmp(arguments[i], "--revision") == 0) {
             request.revision = arguments[++i];
+        } else if (strcmp(arguments[i], "--subfolder") == 0) {
+            request.subfolder = arguments[++i];
         } else {
             assert(strcmp(arguments[i], "--skip-weights") == 0);
             request.skip_weights = true;

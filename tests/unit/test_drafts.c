@@ -85,7 +85,7 @@ static int run_steps(Drafts *drafts, int *length, int steps, int32_t guessed, do
         for (int i = 0; i < made.count; i++) {
             made.tokens[i] = guessed;
         }
-        drafts_renew(drafts, &MADE, &(DraftNews){TOKENS, *length, sampled, &made});
+        drafts_renew(drafts, &MADE, &(DraftNews){TOKENS, *length, sampled, .made = &made});
         total += checked;
     }
     return total;

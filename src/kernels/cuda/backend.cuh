@@ -14,6 +14,7 @@ extern "C" {
 #include "base/thread_pool.h"
 #include "kernels/cuda/layout.h"
 #include "kernels/device.h"
+#include "kernels/passes.h"
 #include "kernels/sampling.h"
 }
 
@@ -21,7 +22,7 @@ enum {
     WARP = 32,
     STEPS_IN_FLIGHT = 2,
     STEP_DEADLINE_SECONDS = 600,
-    MAX_GRAPHS = 64,
+    MAX_GRAPHS = 32, /* of a stage */
     STAGING_BAYS = 24,
     BAY_BYTES = 2560 * 1024, /* room for the widest row */
     MAX_GRID_SIDE = 65535,   /* but for x */
@@ -29,6 +30,17 @@ enum {
     PORTABLE_SHARED_BYTES = 99 * 1024,
     MAX_DYNAMIC_BYTES = 92 * 1024, /* for a kernel whose need varies; the rest is for its arrays */
     DEFAULT_DYNAMIC_BYTES = 40 * 1024, /* what any kernel gets without asking, likewise */
+};
+
+/* The parts of a program, in their order: the model's step, and then a drafter's passes. From the
+ * block on, each has graphs of its own, which only a step that needs it replays. */
+enum {
+    STAGE_MODEL,
+    STAGE_FOLLOW,
+    STAGE_BLOCK,
+    STAGE_FIRST_DRAFT,
+    STAGE_END = STAGE_FIRST_DRAFT + STEP_MAX_DRAFTS,
+    STAGE_COUNT,
 };
 
 /* Rows of one type. A graph is launched for `capacity` rows and serves any step with no more, so a
@@ -60,10 +72,17 @@ struct Pass {
     int prompt_sequences; /* the step's last ones */
     int saves;
     int copies;
+    StepOutcome *outcomes;
+    const StepOutcome *followed; /* in PASS_FOLLOW, the model's; otherwise NULL */
     int32_t *routed_experts;
+    const int32_t *flight;
     const uint32_t *serial; /* counts the steps that have rows */
     const uint32_t *number; /* counts all steps, from 1 */
     int lookups_done;
+    int stage;
+    /* If this stage is not the model's, it alone has rows. */
+    int recorded_stage;
+    int recorded_rows;
 };
 
 struct Frame;
@@ -82,6 +101,15 @@ struct Graph {
     cudaGraphExec_t executable;
 };
 
+/* What a program with a drafter takes besides. */
+struct Drafting {
+    unsigned stages; /* a bit for each that it has, but the model's */
+    PassTurn turns[STAGE_COUNT];
+    Passes passes;
+    int32_t *routed_experts; /* counts those of the passes, which are not reported */
+    StepDrafts *published;   /* pinned: [flight][sequence] */
+};
+
 /* Everything that plan() and prepare() take. */
 struct Plan {
     Program program;
@@ -94,8 +122,9 @@ struct Plan {
     Published *published;   /* pinned, one for each flight */
     uint32_t *masks_posted; /* pinned: the number of the step whose masks are written */
     Flight flights[STEPS_IN_FLIGHT];
-    Graph graphs[MAX_GRAPHS];
-    int graph_count;
+    Graph graphs[STAGE_COUNT][MAX_GRAPHS];
+    int graph_counts[STAGE_COUNT];
+    Drafting drafting;
     Courier *courier; /* NULL unless the program looks rows up on the host */
     uint32_t serial;
     uint64_t submitted;
@@ -154,6 +183,14 @@ bool cuda_pin(T **block, size_t bytes, Error *error)
     }
     *block = static_cast<T *>(memset(pinned, 0, bytes));
     return true;
+}
+
+/* Zeroed device memory. Release it with cudaFree(). */
+template <typename T>
+bool cuda_allocate(CudaDevice *gpu, T **block, size_t bytes, Error *error)
+{
+    *block = static_cast<T *>(gpu->base.methods->allocate(&gpu->base, bytes, error));
+    return *block != nullptr;
 }
 
 void cuda_note_launch(CudaDevice *gpu, cudaError_t status);
@@ -238,9 +275,19 @@ void cuda_post_masks(Device *device);
 bool cuda_wait(Device *device, StepResult *result, Error *error);
 void cuda_release_plan(CudaDevice *gpu);
 
+/* passes.cu. Start once the program is measured; `model` is the device's copy of its step. */
+bool drafting_start(CudaDevice *gpu, const Step *model, Error *error);
+void drafting_release(const Drafting &drafting);
+int stage_most_rows(const Plan &plan, int stage);
+int stage_rows(const Plan &plan, int stage, const Step *step); /* from the block on */
+void cuda_pass(Device *device, const PassOp *op);
+
+/* drafts.cu */
+extern const DraftOps CUDA_DRAFT_OPS;
+
 /* lookup.cu. Planning a program with lookups makes a courier, which answers them from a thread. */
 bool courier_start(CudaDevice *gpu, Error *error);
-void courier_expect(Courier *courier, uint32_t serial);
+void courier_expect(Courier *courier, uint32_t serial, unsigned stages); /* a bit for each */
 void courier_ask(CudaDevice *gpu, PagedLog tokens);
 void courier_stop(Courier *courier);
 

@@ -229,6 +229,7 @@ const Ops OPS = {
     .moe = cuda_moe,
     .sample = cuda_sample,
     .exchange = cuda_exchange,
+    .drafting = &CUDA_DRAFT_OPS,
 };
 
 /* ERROR_NOT_FOUND means that the machine has no GPU for us, and may use its CPU. */

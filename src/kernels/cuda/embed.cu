@@ -7,16 +7,21 @@ namespace
 
 constexpr int THREADS = 512;
 
-__global__ void embed_kernel(const Step *step, const int32_t *slots, Weights table, Extent held,
-                             PagedLog tokens, Rows output)
+__global__ void embed_kernel(const Step *step, const int32_t *slots, const StepOutcome *followed,
+                             Weights table, Extent held, PagedLog tokens, Rows output)
 {
     int index = blockIdx.x;
+    bool present = index < step->counts.rows;
+    const int32_t *following =
+        present && followed ? pass_following_token(step, followed, index) : nullptr;
     wait_for_input();
-    if (index >= step->counts.rows) {
+    if (!present) {
         return;
     }
     StepRow row = step_rows(step)[index];
-    if (row.token == STEP_TOKEN_IN_SLOT) {
+    if (following) {
+        row.token = *following;
+    } else if (row.token == STEP_TOKEN_IN_SLOT) {
         row.token = slots[step_sequences(step)[row.sequence].slot];
     }
     float *values = static_cast<float *>(output.data) + static_cast<size_t>(index) * output.width;
@@ -42,7 +47,7 @@ void cuda_embed(Device *device, const EmbedOp *op)
     Extent held = {op->first_token, op->table ? matrix_rows(&op->table->shape) : 0};
     if (gpu->pass.all.capacity > 0) {
         launch(gpu, embed_kernel, {dim3(gpu->pass.all.capacity), THREADS, 0}, gpu->pass.step,
-               gpu->plan.slots, table, held, op->tokens, op->output);
+               gpu->plan.slots, gpu->pass.followed, table, held, op->tokens, op->output);
         courier_ask(gpu, op->tokens);
     }
 }

@@ -3,24 +3,32 @@
  * A generated row's token is known on the device alone, so the device asks. Once the step's tokens
  * are logged, a kernel writes them to a pinned mailbox, and the layers go on. The courier, a thread
  * that watches the mailbox while steps are in flight, fills each op's rows in pinned memory. The
- * op's own kernel waits for them and fetches them. Steps run in order, so one mailbox is enough. */
+ * op's own kernel waits for them and fetches them. Steps run in order, so one mailbox is enough.
+ * Each of a drafter's passes that has lookups asks anew, once those before it are answered. */
 #include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 
 #include "kernels/cuda/host_answer.cuh"
 
-/* Pinned. `asked` and `answered` hold a step's serial number, and are written last. */
+enum {
+    MAX_LOOKUPS = LOOKUP_MAX_OPS + STAGE_COUNT, /* a pass may look up its embeddings */
+    TICKETS_A_STEP = 16,
+};
+
+/* Pinned. `asked` and `answered` hold a ticket, and are written last. */
 struct Mailbox {
     alignas(64) uint32_t asked;
     int32_t rows;
-    alignas(64) uint32_t answered[LOOKUP_MAX_OPS];
+    alignas(64) uint32_t answered[MAX_LOOKUPS];
 };
 
 struct Courier {
-    LookupOp ops[LOOKUP_MAX_OPS];
-    void *answers[LOOKUP_MAX_OPS]; /* pinned */
+    LookupOp ops[MAX_LOOKUPS];
+    int op_stages[MAX_LOOKUPS];
+    void *answers[MAX_LOOKUPS]; /* pinned */
     int op_count;
+    unsigned stages; /* a bit for each that has lookups */
     Mailbox *mailbox;
     int32_t (*tokens)[LOOKUP_MAX_HISTORY]; /* pinned */
     ThreadPool *helpers;
@@ -29,7 +37,7 @@ struct Courier {
     bool started;
     pthread_mutex_t lock;
     pthread_cond_t wake;
-    uint32_t expected; /* the newest step that was submitted */
+    uint32_t expected; /* the last ticket of the steps that were submitted */
     bool stopping;
 };
 
@@ -40,8 +48,15 @@ constexpr int THREADS = 256;
 constexpr int MOST_FETCHING_BLOCKS = 64;
 constexpr int MOST_HELPERS = 16; /* a cold row costs a page fault, and those overlap well */
 
-__global__ void ask_kernel(const Step *step, PagedLog log, const uint32_t *serial, Mailbox *mailbox,
-                           int4 *tokens)
+/* Names one stage of one step. */
+__host__ __device__ uint32_t ticket_for(uint32_t serial, int stage)
+{
+    static_assert(int(STAGE_COUNT) <= int(TICKETS_A_STEP));
+    return serial * TICKETS_A_STEP + stage;
+}
+
+__global__ void ask_kernel(const Step *step, PagedLog log, const uint32_t *serial, int stage,
+                           Mailbox *mailbox, int4 *tokens)
 {
     static_assert(LOOKUP_MAX_HISTORY == 4);
     wait_for_input();
@@ -60,14 +75,14 @@ __global__ void ask_kernel(const Step *step, PagedLog log, const uint32_t *seria
     __threadfence_system();
     __syncthreads();
     if (threadIdx.x == 0) {
-        *static_cast<volatile uint32_t *>(&mailbox->asked) = *serial;
+        *static_cast<volatile uint32_t *>(&mailbox->asked) = ticket_for(*serial, stage);
     }
 }
 
-__global__ void fetch_kernel(const Step *step, const uint32_t *serial,
+__global__ void fetch_kernel(const Step *step, const uint32_t *serial, int stage,
                              const volatile uint32_t *answered, const uint4 *answer, Rows output)
 {
-    await_host(answered, *serial);
+    await_host(answered, ticket_for(*serial, stage));
     wait_for_input();
     size_t elements = static_cast<size_t>(step->counts.rows) * output.width;
     size_t count = format_value_bytes(output.format, elements) / sizeof(uint4);
@@ -101,16 +116,19 @@ void fill_some(void *context, int task, int)
     op.fill(op.table, &request);
 }
 
-void answer(Courier *courier, uint32_t serial)
+void answer(Courier *courier, uint32_t ticket)
 {
     constexpr int TASKS_A_HELPER = 4;
     Errand errand = {courier, 0, courier->mailbox->rows};
     errand.rows_a_task =
         DIVIDE_UP(errand.rows, TASKS_A_HELPER * thread_pool_size(courier->helpers));
     for (; errand.op < courier->op_count; errand.op++) {
+        if (courier->op_stages[errand.op] != static_cast<int>(ticket % TICKETS_A_STEP)) {
+            continue;
+        }
         thread_pool_run(courier->helpers, DIVIDE_UP(errand.rows, errand.rows_a_task), fill_some,
                         &errand);
-        __atomic_store_n(&courier->mailbox->answered[errand.op], serial, __ATOMIC_RELEASE);
+        __atomic_store_n(&courier->mailbox->answered[errand.op], ticket, __ATOMIC_RELEASE);
     }
 }
 
@@ -150,7 +168,9 @@ void enlist(CudaDevice *gpu, const LookupOp *op)
         pthread_mutex_init(&courier->lock, nullptr);
         pthread_cond_init(&courier->wake, nullptr);
     }
-    assert(courier->op_count < LOOKUP_MAX_OPS && row_bytes(*op) % sizeof(uint4) == 0);
+    assert(courier->op_count < MAX_LOOKUPS && row_bytes(*op) % sizeof(uint4) == 0);
+    courier->stages |= 1U << gpu->pass.stage;
+    courier->op_stages[courier->op_count] = gpu->pass.stage;
     courier->ops[courier->op_count++] = *op;
 }
 
@@ -166,7 +186,9 @@ bool courier_start(CudaDevice *gpu, Error *error)
     bool pinned = cuda_pin(&courier->mailbox, sizeof(Mailbox), error) &&
                   cuda_pin(&courier->tokens, rows * sizeof *courier->tokens, error);
     for (int i = 0; pinned && i < courier->op_count; i++) {
-        pinned = cuda_pin(&courier->answers[i], rows * row_bytes(courier->ops[i]), error);
+        int stage = courier->op_stages[i];
+        size_t most = stage < STAGE_BLOCK ? rows : stage_most_rows(gpu->plan, stage);
+        pinned = cuda_pin(&courier->answers[i], most * row_bytes(courier->ops[i]), error);
     }
     if (!pinned) {
         return false;
@@ -180,11 +202,12 @@ bool courier_start(CudaDevice *gpu, Error *error)
            error_set(error, ERROR_SYSTEM, "cannot start a thread for the tables in host memory");
 }
 
-void courier_expect(Courier *courier, uint32_t serial)
+void courier_expect(Courier *courier, uint32_t serial, unsigned stages)
 {
-    if (courier) {
+    if (courier && (stages & courier->stages) != 0) {
+        int last_stage = 31 - __builtin_clz(stages & courier->stages);
         pthread_mutex_lock(&courier->lock);
-        courier->expected = serial;
+        courier->expected = ticket_for(serial, last_stage);
         pthread_cond_signal(&courier->wake);
         pthread_mutex_unlock(&courier->lock);
     }
@@ -192,10 +215,11 @@ void courier_expect(Courier *courier, uint32_t serial)
 
 void courier_ask(CudaDevice *gpu, PagedLog tokens)
 {
-    if (Courier *courier = gpu->plan.courier) {
+    Courier *courier = gpu->plan.courier;
+    if (courier && ((courier->stages >> gpu->pass.stage) & 1)) {
         int threads = MIN(1024, ROUND_UP(gpu->pass.all.capacity, WARP));
         launch(gpu, ask_kernel, {1, threads, 0}, gpu->pass.step, tokens, gpu->pass.serial,
-               courier->mailbox, reinterpret_cast<int4 *>(courier->tokens));
+               gpu->pass.stage, courier->mailbox, reinterpret_cast<int4 *>(courier->tokens));
     }
 }
 
@@ -233,7 +257,7 @@ void cuda_lookup(Device *device, const LookupOp *op)
         Courier *courier = gpu->plan.courier;
         size_t blocks = DIVIDE_UP(pass.all.capacity * row_bytes(*op), THREADS * sizeof(uint4));
         launch(gpu, fetch_kernel, {dim3(MIN(blocks, MOST_FETCHING_BLOCKS)), THREADS, 0}, pass.step,
-               pass.serial, &courier->mailbox->answered[index],
+               pass.serial, pass.stage, &courier->mailbox->answered[index],
                static_cast<const uint4 *>(courier->answers[index]), op->output);
     }
 }

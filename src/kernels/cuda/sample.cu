@@ -384,5 +384,5 @@ void cuda_sample(Device *device, const SampleOp *op)
     launch(gpu, adjust_kernel, sliced, sampler);
     launch(gpu, draw_kernel, sliced, sampler);
     launch(gpu, settle_kernel, {dim3(samples), RANKING_THREADS, 0}, sampler, gpu->plan.slots,
-           gpu->plan.outcomes);
+           gpu->pass.outcomes);
 }

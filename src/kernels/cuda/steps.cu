@@ -1,6 +1,7 @@
 /* Running steps. One copy takes a step to the device, and one kernel publishes its results to
  * pinned memory. A step of generated rows alone replays the smallest graph that holds them; any
- * other launches its kernels one by one, as it lasts long enough to hide that. */
+ * other launches its kernels one by one, as it lasts long enough to hide that. Each pass that
+ * makes drafts then replays a graph of its own, by its own rows. */
 #include <sched.h>
 #include <stdlib.h>
 
@@ -83,8 +84,9 @@ void list_prompt_tiles(const Step *step, PromptTile *tiles, Pass *pass)
     qsort(tiles, pass->prompt_tile_count, sizeof *tiles, by_latest_position);
 }
 
-Pass describe_pass(Frame *frame, int generated_rows, int prompt_rows, int samples)
+Pass describe_pass(const Plan &plan, int generated_rows, int prompt_rows, int samples)
 {
+    Frame *frame = plan.frame;
     const StepCounts *counts = &frame->step.counts;
     Pass pass = {};
     pass.step = &frame->step;
@@ -92,6 +94,8 @@ Pass describe_pass(Frame *frame, int generated_rows, int prompt_rows, int sample
     pass.prompt = {generated_rows, prompt_rows, &counts->rows, true};
     pass.all = {0, generated_rows + prompt_rows, &counts->rows, false};
     pass.samples = {0, samples, &counts->samples, false};
+    pass.outcomes = plan.outcomes;
+    pass.flight = &frame->flight;
     pass.routed_experts = &frame->routed_experts;
     pass.serial = &frame->serial;
     pass.number = &frame->number;
@@ -110,8 +114,8 @@ Pass pack_frame(Plan &plan, int flight, const Step *step)
     frame->routed_experts = 0;
     memcpy(static_cast<void *>(&frame->step), step, step->bytes);
 
-    Pass pass = describe_pass(plan.frame, counts.generated_rows,
-                              counts.rows - counts.generated_rows, counts.samples);
+    Pass pass = describe_pass(plan, counts.generated_rows, counts.rows - counts.generated_rows,
+                              counts.samples);
     pass.prompt_tiles = prompt_tiles_of(plan.frame, step->bytes);
     list_prompt_tiles(step, prompt_tiles_of(frame, step->bytes), &pass);
     pass.copies = counts.copies;
@@ -127,7 +131,10 @@ bool run_pass(CudaDevice *gpu, const Pass &pass, Error *error)
     gpu->pass = pass;
     gpu->failure = {};
     plan.program.run(&gpu->base, plan.program.context);
-    launch(gpu, publish_kernel, {1, PUBLISH_THREADS, 0}, plan.frame, plan.outcomes, plan.published);
+    if (pass.recorded_stage == STAGE_MODEL) {
+        launch(gpu, publish_kernel, {1, PUBLISH_THREADS, 0}, plan.frame, plan.outcomes,
+               plan.published);
+    }
     if (gpu->failure.kind != ERROR_NONE) {
         *error = gpu->failure;
         return false;
@@ -135,21 +142,14 @@ bool run_pass(CudaDevice *gpu, const Pass &pass, Error *error)
     return true;
 }
 
-template <typename T>
-bool allocate(CudaDevice *gpu, T **block, size_t bytes, Error *error)
-{
-    *block = static_cast<T *>(gpu->base.methods->allocate(&gpu->base, bytes, error));
-    return *block != nullptr;
-}
-
 bool allocate_step_memory(CudaDevice *gpu, Error *error)
 {
     Plan &plan = gpu->plan;
     size_t frame = frame_bytes(step_layout(plan.limits).bytes, most_prompt_tiles(plan.limits));
     size_t outcomes = plan.limits.samples * sizeof(StepOutcome);
-    if (!allocate(gpu, &plan.frame, frame, error) ||
-        !allocate(gpu, &plan.outcomes, outcomes, error) ||
-        !allocate(gpu, &plan.slots, plan.limits.sequences * sizeof(int32_t), error) ||
+    if (!cuda_allocate(gpu, &plan.frame, frame, error) ||
+        !cuda_allocate(gpu, &plan.outcomes, outcomes, error) ||
+        !cuda_allocate(gpu, &plan.slots, plan.limits.sequences * sizeof(int32_t), error) ||
         !cuda_pin(&plan.masks_posted, sizeof *plan.masks_posted, error) ||
         !cuda_pin(&plan.published, STEPS_IN_FLIGHT * sizeof(Published), error)) {
         return false;
@@ -166,14 +166,17 @@ bool allocate_step_memory(CudaDevice *gpu, Error *error)
     return true;
 }
 
-bool capture_graph(CudaDevice *gpu, int rows, Error *error)
+bool capture_graph(CudaDevice *gpu, int stage, int rows, Error *error)
 {
     Plan &plan = gpu->plan;
     const char *doing = "recording a graph";
     if (!cuda_ok(cudaStreamBeginCapture(gpu->stream, cudaStreamCaptureModeRelaxed), doing, error)) {
         return false;
     }
-    Pass pass = describe_pass(plan.frame, rows, 0, MIN(rows, plan.limits.samples));
+    int model_rows = stage == STAGE_MODEL ? rows : 0;
+    Pass pass = describe_pass(plan, model_rows, 0, MIN(model_rows, plan.limits.samples));
+    pass.recorded_stage = stage;
+    pass.recorded_rows = rows;
     gpu->recording = true;
     bool launched = run_pass(gpu, pass, error);
     gpu->recording = false;
@@ -189,19 +192,28 @@ bool capture_graph(CudaDevice *gpu, int rows, Error *error)
     if (!ok) {
         return false;
     }
-    assert(plan.graph_count < MAX_GRAPHS);
-    plan.graphs[plan.graph_count++] = {rows, executable};
+    assert(plan.graph_counts[stage] < MAX_GRAPHS);
+    plan.graphs[stage][plan.graph_counts[stage]++] = {rows, executable};
     return cuda_ok(cudaGraphUpload(executable, gpu->stream), doing, error);
 }
 
-const Graph *find_graph(const Plan &plan, const StepCounts &counts)
+/* Blocks beyond a step's rows end at once, so graphs for the powers of two are enough. */
+bool capture_stage(CudaDevice *gpu, int stage, Error *error)
 {
-    if (counts.rows == 0 || counts.rows != counts.generated_rows || counts.copies > 0) {
-        return nullptr;
+    int most = stage_most_rows(gpu->plan, stage);
+    for (int rows = stage == STAGE_END ? MAX(most, 1) : 1; rows < 2 * most; rows *= 2) {
+        if (!capture_graph(gpu, stage, MIN(rows, most), error)) {
+            return false;
+        }
     }
-    for (int i = 0; i < plan.graph_count; i++) {
-        if (plan.graphs[i].rows >= MAX(counts.rows, counts.samples)) {
-            return &plan.graphs[i];
+    return true;
+}
+
+const Graph *find_graph(const Plan &plan, int stage, int rows)
+{
+    for (int i = 0; i < plan.graph_counts[stage]; i++) {
+        if (plan.graphs[stage][i].rows >= rows) {
+            return &plan.graphs[stage][i];
         }
     }
     return nullptr;
@@ -209,10 +221,44 @@ const Graph *find_graph(const Plan &plan, const StepCounts &counts)
 
 void release_graphs(Plan &plan)
 {
-    for (int i = 0; i < plan.graph_count; i++) {
-        cudaGraphExecDestroy(plan.graphs[i].executable);
+    for (int stage = 0; stage < STAGE_COUNT; stage++) {
+        for (int i = 0; i < plan.graph_counts[stage]; i++) {
+            cudaGraphExecDestroy(plan.graphs[stage][i].executable);
+        }
+        plan.graph_counts[stage] = 0;
     }
-    plan.graph_count = 0;
+}
+
+bool replay(CudaDevice *gpu, const Graph *graph, Error *error)
+{
+    assert(graph);
+    return cuda_ok(cudaGraphLaunch(graph->executable, gpu->stream), "starting a step", error);
+}
+
+bool launch_model(CudaDevice *gpu, const StepCounts &counts, const Pass &pass, Error *error)
+{
+    bool only_generates =
+        counts.rows > 0 && counts.rows == counts.generated_rows && counts.copies == 0;
+    const Graph *graph = find_graph(gpu->plan, STAGE_MODEL, MAX(counts.rows, counts.samples));
+    return only_generates && graph ? replay(gpu, graph, error) : run_pass(gpu, pass, error);
+}
+
+bool launch_stages(CudaDevice *gpu, const Step *step, const Pass &pass, Error *error)
+{
+    Plan &plan = gpu->plan;
+    int rows[STAGE_COUNT] = {};
+    unsigned stages = step->counts.rows > 0 ? 1U << STAGE_MODEL | 1U << STAGE_FOLLOW : 0;
+    for (int stage = STAGE_BLOCK; stage < STAGE_COUNT; stage++) {
+        rows[stage] = stage_rows(plan, stage, step);
+        stages |= rows[stage] > 0 ? 1U << stage : 0;
+    }
+    courier_expect(plan.courier, plan.serial, stages);
+
+    bool launched = launch_model(gpu, step->counts, pass, error);
+    for (int stage = STAGE_BLOCK; launched && stage < STAGE_COUNT; stage++) {
+        launched = rows[stage] == 0 || replay(gpu, find_graph(plan, stage, rows[stage]), error);
+    }
+    return launched;
 }
 
 } // namespace
@@ -230,25 +276,25 @@ bool cuda_plan(Device *device, Program program, StepCounts limits, Error *error)
     }
     /* No op takes more for fewer rows, so one pass with the most of each type covers all. */
     gpu->measuring = true;
-    Pass largest = describe_pass(plan.frame, limits.generated_rows, limits.rows, limits.samples);
+    Pass largest = describe_pass(plan, limits.generated_rows, limits.rows, limits.samples);
     largest.prompt_tile_count = most_prompt_tiles(limits);
     bool measured = run_pass(gpu, largest, error);
     gpu->measuring = false;
     /* These graphs name no real pool and never run. They make the driver take now what it needs for
      * graphs and kernels, so that the pool is sized from what is truly left. */
-    return measured && allocate(gpu, &plan.workspace, plan.workspace_bytes, error) &&
+    return measured && cuda_allocate(gpu, &plan.workspace, plan.workspace_bytes, error) &&
            cuda_pin(&device->masks, sizeof(uint32_t) * limits.masks * device->mask_words, error) &&
-           courier_start(gpu, error) && link_connect(gpu, error) && cuda_prepare(device, error);
+           drafting_start(gpu, &plan.frame->step, error) && courier_start(gpu, error) &&
+           link_connect(gpu, error) && cuda_prepare(device, error);
 }
 
-/* Blocks beyond a step's rows end at once, so graphs for the powers of two are enough. */
 bool cuda_prepare(Device *device, Error *error)
 {
     CudaDevice *gpu = cuda_device(device);
-    int most = gpu->plan.limits.generated_rows;
     release_graphs(gpu->plan);
-    for (int rows = 1; rows < 2 * most; rows *= 2) {
-        if (!capture_graph(gpu, MIN(rows, most), error)) {
+    for (int stage = 0; stage < STAGE_COUNT; stage++) {
+        bool is_pass = stage >= STAGE_BLOCK && ((gpu->plan.drafting.stages >> stage) & 1);
+        if ((stage == STAGE_MODEL || is_pass) && !capture_stage(gpu, stage, error)) {
             return false;
         }
     }
@@ -270,16 +316,8 @@ bool cuda_submit(Device *device, const Step *step, Error *error)
             doing, error)) {
         return false;
     }
-    courier_expect(plan.courier, plan.serial);
-
-    const StepCounts &counts = step->counts;
-    bool launched = false;
-    if (const Graph *graph = find_graph(plan, counts)) {
-        launched = cuda_ok(cudaGraphLaunch(graph->executable, gpu->stream), doing, error);
-    } else {
-        launched = run_pass(gpu, pass, error);
-    }
-    return launched && cuda_ok(cudaEventRecord(flight.done, gpu->stream), doing, error);
+    return launch_stages(gpu, step, pass, error) &&
+           cuda_ok(cudaEventRecord(flight.done, gpu->stream), doing, error);
 }
 
 void cuda_post_masks(Device *device)
@@ -311,6 +349,9 @@ bool cuda_wait(Device *device, StepResult *result, Error *error)
     }
     *result = {};
     result->outcomes = plan.published[index].outcomes;
+    if (plan.drafting.published) {
+        result->drafts = plan.drafting.published + index * plan.limits.sequences;
+    }
     result->routed_experts = plan.published[index].routed_experts;
     return true;
 }
@@ -325,6 +366,7 @@ void cuda_release_plan(CudaDevice *gpu)
     }
     cudaStreamSynchronize(gpu->stream);
     courier_stop(plan.courier);
+    drafting_release(plan.drafting);
     release_graphs(plan);
     for (int i = 0; i < STEPS_IN_FLIGHT; i++) {
         cudaFreeHost(plan.flights[i].frame);

@@ -22,6 +22,7 @@ void drafter_free(Drafter *drafter, Device *device)
 {
     if (drafter) {
         parameters_free(&drafter->blueprint.parameters, device);
+        parameters_free(&drafter->head_copy, device);
         free(drafter);
     }
 }

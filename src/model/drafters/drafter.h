@@ -29,10 +29,11 @@ struct Drafter {
     const DrafterMethods *methods;
     const char *name;
     Blueprint blueprint;
-    const char *tensors; /* a pattern for its own among those of its checkpoint */
-    int drafts;          /* the most that it makes; until it is loaded, what it was made for */
-    int scratch_width;   /* beside what its layers take */
-    bool shifts_tokens;  /* it then needs a log of its own */
+    Parameters head_copy; /* empty, or the head that its blueprint has in place of the model's */
+    const char *tensors;  /* a pattern for its own among those of its checkpoint */
+    int drafts;           /* the most that it makes; until it is loaded, what it was made for */
+    int scratch_width;    /* beside what its layers take */
+    bool shifts_tokens;   /* it then needs a log of its own */
     size_t token_log;
     DraftBuffer buffers[DRAFTER_MAX_BUFFERS];
 };

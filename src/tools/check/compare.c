@@ -33,7 +33,7 @@ typedef struct {
     const float *got;
     const float *want;
     int width;
-    double unit; /* the largest wanted element */
+    double unit; /* the largest wanted element that is finite */
 } RowPair;
 
 static RowPair row_pair(const Comparison *comparison, int output, int row)
@@ -69,7 +69,8 @@ static double row_error(const Comparison *comparison, RowPair *pair)
         return has_nan(pair->got, pair->width) ? INFINITY : 0.0;
     }
     for (int column = 0; column < pair->width; column++) {
-        pair->unit = MAX(pair->unit, fabsf(pair->want[column]));
+        float size = fabsf(pair->want[column]);
+        pair->unit = isinf(size) ? pair->unit : MAX(pair->unit, size);
     }
     double worst = 0.0;
     for (int column = 0; column < pair->width; column++) {
@@ -179,6 +180,26 @@ static double outcome_error(const Comparison *comparison, int sample, Buffer *te
     return worst;
 }
 
+static double drafts_error(const Comparison *comparison, int sample, Buffer *text)
+{
+    const StepDrafts *got = &comparison->got->drafts[sample];
+    const StepDrafts *want = &comparison->want->drafts[sample];
+    if (got->position != want->position || got->count != want->count ||
+        got->is_rated != want->is_rated) {
+        buffer_printf(text, "; %d drafts at %d, want %d at %d", got->count, got->position,
+                      want->count, want->position);
+        return INFINITY;
+    }
+    double worst = 0.0;
+    for (int i = 0; i < want->count; i++) {
+        buffer_printf(text, "; draft %d at %.7g, want %d at %.7g", got->tokens[i],
+                      got->confidences[i], want->tokens[i], want->confidences[i]);
+        double error = difference(comparison, got->confidences[i], want->confidences[i], 1.0);
+        worst = fmax(worst, got->tokens[i] == want->tokens[i] ? error : INFINITY);
+    }
+    return worst;
+}
+
 static double compare_outcomes(const Comparison *comparison)
 {
     int count = comparison->trial->sample_count;
@@ -188,6 +209,7 @@ static double compare_outcomes(const Comparison *comparison)
     for (int sample = 0; sample < count; sample++) {
         buffer_truncate(&text, 0);
         double error = outcome_error(comparison, sample, &text);
+        error = fmax(error, drafts_error(comparison, sample, &text));
         if (error > fmin(comparison->tolerance, LOGPROB_TOLERANCE)) {
             error = INFINITY;
             if (wrong++ < MAX_SHOWN_ROWS) {

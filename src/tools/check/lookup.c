@@ -104,18 +104,6 @@ static void write_sequence(Trial *trial, const TrialSequence *sequence)
     }
 }
 
-static TrialMatrix identity_matrix(Trial *trial)
-{
-    MatrixShape shape = {FORMAT_BF16, 1, VOCABULARY, 1, {VOCABULARY}, .gated = false};
-    uint16_t *values = arena_new(&trial->arena, (size_t)VOCABULARY * VOCABULARY, sizeof *values);
-    for (int i = 0; i < VOCABULARY; i++) {
-        values[i * VOCABULARY + i] = bf16_from_float(1.0F);
-    }
-    TrialMatrix matrix = trial_matrix(trial, shape, 1.0F, 0);
-    matrix.parts->values = values;
-    return matrix;
-}
-
 static void build(Trial *trial)
 {
     const LookupCase *recipe = trial->recipe;
@@ -124,7 +112,7 @@ static void build(Trial *trial)
     for (int i = 0; i < trial->sequence_count; i++) {
         write_sequence(trial, &trial->sequences[i]);
     }
-    trial->matrices[0] = identity_matrix(trial);
+    trial->matrices[0] = trial_identity_matrix(trial, VOCABULARY);
     trial->outputs[WIDE_ROWS] =
         (TrialRows){"rows of the first table", recipe->wide.width, .float32 = true};
     trial->outputs[HIDDEN] = (TrialRows){"rows of the second table", .width = VOCABULARY};

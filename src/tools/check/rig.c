@@ -205,6 +205,10 @@ static bool await_step(Run *run, const ScheduledStep *step)
     run->results->routed_experts += result.routed_experts;
     for (int i = 0; run->trial->has_outcomes && i < step->step->counts.samples; i++) {
         run->results->outcomes[step->samples[i].number] = result.outcomes[i];
+        int sequence = step_rows(step->step)[step_samples(step->step)[i].row].sequence;
+        if (step_sequences(step->step)[sequence].drafts > 0) {
+            run->results->drafts[step->samples[i].number] = result.drafts[sequence];
+        }
     }
     return true;
 }
@@ -310,7 +314,10 @@ bool rig_run(const Rig *rig, Grouping grouping, Results *results, Error *error)
 {
     Device *device = rig->device;
     const Trial *trial = rig->operands.trial;
-    *results = (Results){.outcomes = memory_new(trial->sample_count, sizeof(StepOutcome))};
+    *results = (Results){
+        .outcomes = memory_new(trial->sample_count, sizeof(StepOutcome)),
+        .drafts = memory_new(trial->sample_count, sizeof(StepDrafts)),
+    };
     Run run = {
         .device = device,
         .trial = trial,
@@ -340,4 +347,5 @@ void results_free(Results *results)
         free(results->outputs[i].places);
     }
     free(results->outcomes);
+    free(results->drafts);
 }

@@ -6,6 +6,7 @@
 typedef struct {
     ResultRows outputs[TRIAL_MAX_ROWS]; /* none after GROUPING_PIPELINED */
     StepOutcome *outcomes;
+    StepDrafts *drafts; /* one for each sample too; zeroed where none were asked for */
     int routed_experts; /* over all steps */
     double seconds;     /* from submit() to the end of wait(), over all steps */
 } Results;

@@ -64,6 +64,18 @@ static Copies move_sequences(Scheduling *scheduling)
 
 /* Rows */
 
+static int drafts_after_run(const Scheduling *scheduling, const Cursor *cursor)
+{
+    return cursor->kept > 0 ? cursor_rows(scheduling, cursor)[cursor->kept - 1].drafts : 0;
+}
+
+/* The positions that the run's page table must hold. */
+static int reach_of_run(const Scheduling *scheduling, const Cursor *cursor)
+{
+    int drafts = drafts_after_run(scheduling, cursor);
+    return cursor->position + cursor->kept + cursor->rejected + (drafts > 0 ? drafts + 1 : 0);
+}
+
 static StepCounts count_runs(const Scheduling *scheduling)
 {
     StepCounts counts = {0};
@@ -76,8 +88,8 @@ static StepCounts count_runs(const Scheduling *scheduling)
         counts.sequences++;
         counts.rows += run;
         counts.generated_rows += cursor->generated ? run : 0;
-        counts.pages += DIVIDE_UP(cursor->position + run, PAGE_TOKENS);
-        counts.positions = MAX(counts.positions, cursor->position + run);
+        counts.pages += DIVIDE_UP(reach_of_run(scheduling, cursor), PAGE_TOKENS);
+        counts.positions = MAX(counts.positions, reach_of_run(scheduling, cursor));
         for (int row = 0; row < cursor->kept; row++) {
             int sample = cursor_rows(scheduling, cursor)[row].sample;
             if (sample != TRIAL_NO_SAMPLE) {
@@ -110,10 +122,17 @@ static void add_run(Scheduling *scheduling, const Cursor *cursor, ScheduledStep 
 {
     const Trial *trial = scheduling->trial;
     int run = cursor->kept + cursor->rejected;
-    step_sequences(made->step)[filled->sequences] =
-        (StepSequence){cursor->slot, filled->rows, run, .first_page = filled->pages};
+    bool goes_on = cursor->position + cursor->kept < cursor->sequence->length;
+    step_sequences(made->step)[filled->sequences] = (StepSequence){
+        .slot = cursor->slot,
+        .first_row = filled->rows,
+        .row_count = run,
+        .first_page = filled->pages,
+        .next_token = goes_on ? MAX(cursor_rows(scheduling, cursor)[cursor->kept].token, 0) : 0,
+        .drafts = drafts_after_run(scheduling, cursor),
+    };
     scheduling->schedule.slot_uses[cursor->slot] = USE_STATE;
-    for (int page = 0; page < DIVIDE_UP(cursor->position + run, PAGE_TOKENS); page++) {
+    for (int page = 0; page < DIVIDE_UP(reach_of_run(scheduling, cursor), PAGE_TOKENS); page++) {
         step_pages(made->step)[filled->pages++] = cursor->pages[page];
         scheduling->schedule.page_uses[cursor->pages[page]] = USE_STATE;
     }
@@ -167,6 +186,17 @@ static void raise_limits(StepCounts *limits, StepCounts counts)
     limits->positions = MAX(limits->positions, counts.positions);
 }
 
+/* A drafter's block is a step too. */
+static void make_room_for_block(StepCounts *limits, const Step *step)
+{
+    int rows = 0;
+    for (int i = 0; i < step->counts.sequences; i++) {
+        int drafts = step_sequences(step)[i].drafts;
+        rows += drafts > 0 ? drafts + 1 : 0;
+    }
+    raise_limits(limits, (StepCounts){.rows = rows, .generated_rows = rows, .samples = rows});
+}
+
 static Step *new_step(Schedule *schedule, StepCounts counts, const StepCopy *copies)
 {
     raise_limits(&schedule->limits, counts);
@@ -198,6 +228,7 @@ bool steps_add(Scheduling *scheduling)
     made.step = new_step(schedule, counts, copies.items + early);
     free(copies.items);
     add_runs(scheduling, &made);
+    make_room_for_block(&schedule->limits, made.step);
 
     schedule->steps = memory_grow(schedule->steps, &schedule->step_capacity,
                                   schedule->step_count + 1, sizeof made);

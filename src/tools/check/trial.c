@@ -268,6 +268,18 @@ TrialMatrix trial_matrix(Trial *trial, MatrixShape shape, float gain, int band)
     return matrix;
 }
 
+TrialMatrix trial_identity_matrix(Trial *trial, int size)
+{
+    MatrixShape shape = {FORMAT_BF16, 1, size, 1, {size}, .gated = false};
+    uint16_t *values = arena_new(&trial->arena, (size_t)size * size, sizeof *values);
+    for (int i = 0; i < size; i++) {
+        values[i * size + i] = bf16_from_float(1.0F);
+    }
+    TrialMatrix matrix = trial_matrix(trial, shape, 1.0F, 0);
+    matrix.parts->values = values;
+    return matrix;
+}
+
 /* Returns how many of the row's scales stay outside the reach of its base. */
 static int gather_scales(uint8_t *scales, int count, int base, int reach, int odds, Random *random)
 {

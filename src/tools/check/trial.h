@@ -36,6 +36,7 @@ typedef struct {
 typedef struct {
     int32_t token;
     int sample; /* index into the trial's samples, or TRIAL_NO_SAMPLE */
+    int drafts; /* to make after it, if it is generated and draws a token */
     bool generated;
     bool skipped; /* by the reference, to save time; its bits must still never change */
 } TrialRow;
@@ -138,6 +139,8 @@ extern const Suite mix_suite;
 extern const Suite hyper_suite;
 extern const Suite inject_suite;
 extern const Suite lookup_suite;
+extern const Suite draft_suite;
+extern const Suite pass_suite;
 extern const Suite moe_suite;
 extern const Suite sample_suite;
 
@@ -211,6 +214,9 @@ TrialVector trial_sinks(Trial *trial, int heads);
 /* Inputs of deviation 1 give outputs of about deviation `gain`. Each part of each expert takes its
  * NVFP4 scales from the next band, starting at `band`, and a global scale to make up for it. */
 TrialMatrix trial_matrix(Trial *trial, MatrixShape shape, float gain, int band);
+
+/* In BF16. */
+TrialMatrix trial_identity_matrix(Trial *trial, int size);
 
 /* Makes an FP4 matrix one whose scales were compressed, with some exceptions. */
 void trial_give_bases(Trial *trial, TrialMatrix *matrix);

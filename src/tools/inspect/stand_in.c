@@ -7,6 +7,7 @@
 #include "kernels/cuda/layout.h"
 #include "kernels/group/group.h"
 #include "kernels/host_device.h"
+#include "kernels/host_drafts.h"
 
 enum {
     /* Guesses at what CUDA takes: for itself, and for our kernels' code and graphs. */
@@ -150,6 +151,16 @@ static void plan_exchange(Device *device, const ExchangeOp *op)
     host_begin(host);
 }
 
+static void plan_select(Device *device, const SelectOp *op)
+{
+    (void)device;
+    (void)op;
+}
+
+/* None takes workspace on a GPU, and those of the host do nothing without a step. */
+static const DraftOps GPU_DRAFT_OPS = {host_pass, host_place, host_mask, host_convolve,
+                                       plan_select};
+
 static const Ops GPU_OPS = {
     .copy = plan_copy,
     .embed = plan_embed,
@@ -162,6 +173,7 @@ static const Ops GPU_OPS = {
     .moe = plan_moe,
     .sample = plan_sample,
     .exchange = plan_exchange,
+    .drafting = &GPU_DRAFT_OPS,
 };
 
 /* ---- A GPU's memory ---- */
