@@ -34,6 +34,11 @@ bool libcurl_load(Curl *curl)
     curl->multi_perform = find(library, "curl_multi_perform", &ok);
     curl->multi_poll = find(library, "curl_multi_poll", &ok);
     curl->multi_message = find(library, "curl_multi_info_read", &ok);
+    curl->url_new = find(library, "curl_url", &ok);
+    curl->url_cleanup = find(library, "curl_url_cleanup", &ok);
+    curl->url_set = find(library, "curl_url_set", &ok);
+    curl->url_get = find(library, "curl_url_get", &ok);
+    curl->release = find(library, "curl_free", &ok);
     return ok;
 }
 

@@ -22,6 +22,12 @@ typedef struct {
     CURLMcode (*multi_poll)(CURLM *multi, struct curl_waitfd *more, unsigned more_count,
                             int milliseconds, int *ready);
     CURLMsg *(*multi_message)(CURLM *multi, int *left);
+
+    CURLU *(*url_new)(void);
+    void (*url_cleanup)(CURLU *url);
+    CURLUcode (*url_set)(CURLU *url, CURLUPart part, const char *text, unsigned flags);
+    CURLUcode (*url_get)(CURLU *url, CURLUPart part, char **text, unsigned flags);
+    void (*release)(void *text); /* what url_get() gives */
 } Curl;
 
 /* False if libcurl.so.4 is not installed. */
