@@ -100,7 +100,7 @@ static void blend(const Filter *filter, int output, const uint8_t *restrict inpu
     const int bits = filter->fraction_bits;
     int32_t sums[BLOCK_BYTES];
     for (int i = 0; i < BLOCK_BYTES; i++) {
-        sums[i] = 1 << (bits - 1);
+        sums[i] = (1 << bits) / 2;
     }
     for (int tap = 0; tap < window.count; tap++) {
         const uint8_t *input = inputs + (window.first + tap) * stride;

@@ -1,7 +1,7 @@
 /* process_image decode FILE             the size, and then the pixels
  * process_image plan FOLDER FILE        the grid of patches, the tokens and the key
  * process_image cut FOLDER FILE         the same, and then the normalized patches
- * process_image time FOLDER FILE        the least milliseconds to plan, decode, cut and normalize
+ * process_image time FOLDER FILE        the least CPU milliseconds of each stage
  * process_image data FILE               the bytes of the data URL in the file
  * process_image fetch URL SECONDS BYTES CANCEL_AFTER HOST...
  *
@@ -9,9 +9,9 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/memory.h"
 #include "image/image.h"
 #include "image/source.h"
@@ -82,9 +82,14 @@ static void normalize(const ImageSettings *settings, const ImagePlan *plan, cons
     free(values);
 }
 
+static double cpu_seconds(void)
+{
+    return (double)clock() / CLOCKS_PER_SEC;
+}
+
 static void keep_least(double *least, double *since)
 {
-    double now = clock_seconds();
+    double now = cpu_seconds();
     *least = MIN(*least, 1000 * (now - *since));
     *since = now;
 }
@@ -95,7 +100,7 @@ static void print_times(const ImageSettings *settings, ImageFile file)
     for (int run = 0; run < TIMED_RUNS; run++) {
         ImagePlan plan;
         Pixels pixels;
-        double since = clock_seconds();
+        double since = cpu_seconds();
         require(image_plan(settings, file, &plan, &error));
         keep_least(&least[0], &since);
         require(image_decode(file, &pixels, &error));
