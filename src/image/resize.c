@@ -172,7 +172,9 @@ static bool run_pass(void (*pass)(const Pixels *from, Pixels *to), Pixels *pixel
     }
     pass(pixels, &resized);
     free(pixels->bytes);
-    *pixels = resized;
+    pixels->bytes = resized.bytes;
+    pixels->width = width;
+    pixels->height = height;
     return true;
 }
 
