@@ -49,3 +49,41 @@ def test_drafts_are_alike_on_other_devices(build_dir, case, device, ranks):
     for step, other in zip(draw_drafts(build_dir, case), others, strict=True):
         assert (other["position"], other["tokens"]) == (step["position"], step["tokens"])
         np.testing.assert_allclose(other["last_logits"], step["last_logits"], atol=TOLERANCE)
+
+
+@pytest.fixture(scope="module", params=drafters.CASES)
+def gpu_case(request, has_gpu, tmp_path_factory):
+    """In BF16, the tiny GLM would choose other rows or experts in most steps. So it takes all."""
+    if not has_gpu:
+        pytest.skip("nybble finds no GPU")
+    name = request.param
+    settings = {"index_topk": 256, "num_experts_per_tok": 8} if name.startswith("glm") else {}
+    return drafters.write_case(name, tmp_path_factory.mktemp(name), **settings)
+
+
+def errors_of_step(case, step):
+    """Of the last logits, and of the worst choice of a draft: in deviations of the right logits."""
+    expected = drafters.draft_scores(case, TOKENS[: step["position"]], step["tokens"]).numpy()
+    got, last = np.array(step["last_logits"]), expected[-1]
+    # DFlash2 bans all but its candidates, of which rounding may change the last.
+    kept = np.isfinite(got) & np.isfinite(last)
+    chosen = expected[range(len(expected)), step["tokens"]]
+    errors = np.sqrt(np.mean((got[kept] - last[kept]) ** 2)), np.max(expected.max(-1) - chosen)
+    return np.array(errors) / last[np.isfinite(last)].std()
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "allowed"), [("cuda", 1, 0.1), ("cuda", 2, 0.1), ("cuda-4-bit", 1, 0.15)]
+)
+def test_a_gpus_drafts_agree_with_pytorch(build_dir, gpu_case, kind, ranks, allowed):
+    """Rounding may change a step's experts or chosen rows, so a few steps may be further off."""
+    case = gpu_case
+    steps = draw_drafts(build_dir, case, kind, ranks)
+    assert {len(step["tokens"]) for step in steps} == set(range(1, 8))
+    errors = np.array([errors_of_step(case, step) for step in steps])
+    # A choice errs by the difference of two logits' errors, and the worst of seven counts.
+    assert (np.sort(errors, axis=0)[-3] < [allowed, 3 * allowed]).all(), errors
+    if case.method == "dspark":
+        for step in steps:
+            expected = drafters.confidences(case, TOKENS[: step["position"]], step["tokens"])
+            np.testing.assert_allclose(step["confidences"], expected, atol=0.1)

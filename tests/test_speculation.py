@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -44,6 +45,10 @@ SAMPLING = [
     ]
     * 2,
 ]
+
+
+def on(device):
+    return ["--device", device, "--threads", 1, *ROOMY]
 
 
 def drafting(method, drafts=7, **more):
@@ -132,8 +137,6 @@ def check_answers(nybble, serve, model, speculation, device, least_accepted=100)
 
 @pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
 def test_ngram_changes_no_answer(nybble, serve, tiny_model, device, family):
-    if device != "cpu" and family in CPU_FAMILIES:
-        pytest.skip("it has no GPU kernels")
     speculation = drafting("ngram", prompt_lookup_min=2)
     check_answers(nybble, serve, tiny_model(family), speculation, device)
 
@@ -151,11 +154,11 @@ def case_of(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", drafters.CASES)
-def test_no_drafter_changes_an_answer(nybble, serve, case_of, name):
+def test_no_drafter_changes_an_answer(nybble, serve, case_of, name, device):
     case = case_of(name)
     # DFlash2 draws from its 16 best tokens, which seldom hold a hot sample.
     least_accepted = 5 if name.endswith("dflash2") else 100
-    check_answers(nybble, serve, case.model, flags_of(case), "cpu", least_accepted)
+    check_answers(nybble, serve, case.model, flags_of(case), device, least_accepted)
 
 
 @pytest.mark.parametrize(
@@ -163,23 +166,28 @@ def test_no_drafter_changes_an_answer(nybble, serve, case_of, name):
     [
         ("qwen4_exp-mtp", ["-q", "nvfp4", "--kv-cache-dtype", "fp8", "--embeddings-on-host"]),
         ("qwen3-dspark", ["-q", "mxfp4", "--kv-cache-dtype", "fp8", "--embeddings-on-host"]),
-        ("glm5_next-mtp", ["-tp", 2, "-dcp", 2]),
+        ("glm5_next-mtp", ["-tp", 2]),
+        ("qwen3-dspark", ["-tp", 2]),
     ],
 )
-def test_nor_with_other_settings(serve, case_of, name, flags):
+def test_nor_with_other_settings(serve, case_of, name, flags, device):
     case = case_of(name)
-    plain = serve(case.model, *CPU, *flags, "--no-speculation")
-    server = serve(case.model, *CPU, *flags, *flags_of(case, drafts=2))
+    if "-tp" in flags and device == "cuda":
+        flags = [*flags, "--share-gpu", "--distributed-timeout-seconds", 15]
+    elif name == "glm5_next-mtp":
+        flags = [*flags, "-dcp", 2]
+    plain = serve(case.model, *on(device), *flags, "--no-speculation")
+    server = serve(case.model, *on(device), *flags, *flags_of(case, drafts=2))
     for seed in range(len(SAMPLING)):
         assert converse(server, seed) == converse(plain, seed)
     assert drafts_of(server)[1] > 20
 
 
-def test_a_thinking_budget_ends_among_drafts(serve, tiny_model, tmp_path):
+def test_a_thinking_budget_ends_among_drafts(serve, tiny_model, tmp_path, device):
     """The guide must count the drafts that it looks past, and then force the closing tag."""
     tiny = tiny_model("qwen3_5", vocab_size=thinking.VOCABULARY)
     model = thinking.write_thinking_model(tiny, tmp_path)
-    plain, server = serve(model, *CPU), serve(model, *CPU, *drafting("ngram"))
+    plain, server = serve(model, *on(device)), serve(model, *on(device), *drafting("ngram"))
     for budget in range(10, 19):
         fields = {"thinking_token_budget": budget, "logit_bias": {64: 100}, "temperature": 0}
         [choice] = server.chat("Hi", max_tokens=40, **fields)["choices"]
@@ -189,10 +197,17 @@ def test_a_thinking_budget_ends_among_drafts(serve, tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["qwen4_exp-mtp", "mimo_v2_flash-mtp", "qwen3_5_moe-dflash"])
-def test_a_drafters_state_comes_back_from_the_disk(serve, case_of, tmp_path, name):
+def test_a_drafters_state_comes_back_from_the_disk(serve, case_of, tmp_path, name, device):
     """Then it draws the very drafts that it drew from the whole prompt."""
     case = case_of(name)
-    flags = [*CPU, *flags_of(case, drafts=3), "--cache-dir", tmp_path, "--cache-disk", "200M"]
+    flags = [
+        *on(device),
+        *flags_of(case, drafts=3),
+        "--cache-dir",
+        tmp_path,
+        "--cache-disk",
+        "200M",
+    ]
     seen = []
     for cached in [0, 192]:
         server = serve(case.model, *flags)
@@ -203,10 +218,31 @@ def test_a_drafters_state_comes_back_from_the_disk(serve, case_of, tmp_path, nam
     assert seen[0] == seen[1]
 
 
-def test_a_trained_drafter_is_on_by_default_and_is_mostly_right(serve, tmp_path):
+def test_a_cache_from_a_run_without_the_drafter_is_a_miss_and_makes_room(
+    serve, case_of, tmp_path, device
+):
+    def run(seeds, *flags):
+        disk = ["--cache-dir", tmp_path, "--cache-disk", "32M"]
+        server = serve(case_of("qwen3_5-mtp").model, *on(device), *disk, *flags)
+        bodies = [
+            server.complete(prompt_of(seed, 66), temperature=0, max_tokens=2, **FIELDS)
+            for seed in seeds
+        ]
+        server.stop()
+        assert "warning" not in server.log
+        return bodies[0]["usage"]["prompt_tokens_details"]["cached_tokens"], bodies[0]["choices"]
+
+    _, answer = run([0], "--no-speculation")
+    assert run([0]) == (0, answer)
+    assert run([0], "--no-speculation") == (64, answer)
+    run(range(1, 40))
+    assert run([0], "--no-speculation") == (0, answer)
+
+
+def test_a_trained_drafter_is_on_by_default_and_is_mostly_right(serve, tmp_path, device):
     from support.drafters import training
 
-    server = serve(training.write_trained_model(tmp_path), *CPU)
+    server = serve(training.write_trained_model(tmp_path), *on(device))
     assert "speculation: mtp, up to 3 drafts" in server.log
     for first in range(training.SYMBOLS):
         text = training.sentence(first, 1, training.LENGTH)
@@ -217,17 +253,17 @@ def test_a_trained_drafter_is_on_by_default_and_is_mostly_right(serve, tmp_path)
 
 
 @pytest.mark.parametrize("name", ["qwen3_5-mtp", "qwen3-dflash", "qwen3-dspark"])
-def test_a_drafter_has_the_models_own_noise(serve, case_of, name):
+def test_a_drafter_has_the_models_own_noise(serve, case_of, name, device):
     """At this temperature, little else decides."""
     case = case_of(name)
-    server = serve(case.model, *CPU, *flags_of(case))
+    server = serve(case.model, *on(device), *flags_of(case))
     server.complete([1], temperature=1000, seed=1, max_tokens=400, **FIELDS)
     checked, accepted = drafts_of(server)
     assert accepted > 0.9 * checked > 0
 
 
-def test_a_drafter_that_is_wrong_is_seldom_asked(serve, case_of):
-    server = serve(case_of("qwen3_5-mtp").model, *CPU)
+def test_a_drafter_that_is_wrong_is_seldom_asked(serve, case_of, device):
+    server = serve(case_of("qwen3_5-mtp").model, *on(device))
     server.complete([1], temperature=1e-3, presence_penalty=2, seed=1, max_tokens=400, **FIELDS)
     checked, accepted = drafts_of(server)
     assert accepted < 10 and 0 < checked < 100
@@ -291,9 +327,23 @@ def test_a_drafter_that_nobody_asked_for_gives_way_to_the_context(nybble, serve,
     assert "the cache holds only" in refusal(serve, model, *CPU, *just_enough, *drafting("mtp"))
 
 
-def test_the_smallest_steps_have_drafts(serve, case_of):
+def test_a_gpus_plan_has_the_drafter_and_its_copy_of_the_head(nybble):
+    def weights(*flags):
+        shape = Path(__file__).parent.parent / "bench/shapes/flash-next-125b"
+        command = [nybble, "inspect", shape, "--load-format", "dummy", "--device-memory", "140G"]
+        report = subprocess.check_output(map(str, [*command, *flags, "--json"]))
+        return json.loads(report)["plan"]["weight_bytes"]
+
+    head = 248320 * 2560
+    rule = ["--module-format", "lm_head=nvfp4"]
+    layer = weights(*drafting("mtp"), *rule) - weights(*rule)
+    assert layer > 512 * 3 * 640 * 2560 * 2
+    assert weights(*drafting("mtp")) - weights() - layer == pytest.approx(head * 9 / 16, rel=0.01)
+
+
+def test_the_smallest_steps_have_drafts(serve, case_of, device):
     flags = ["--max-num-batched-tokens", 64, *drafting("mtp", prompt_lookup_max=0)]
-    server = serve(case_of("qwen3_5-mtp").model, *CPU, *flags)
+    server = serve(case_of("qwen3_5-mtp").model, *on(device), *flags)
     server.complete([1], max_tokens=20, **FIELDS)
     assert drafts_of(server)[0] > 20
 
@@ -315,9 +365,16 @@ def test_a_wrong_number_of_drafts_is_refused(serve, tiny_model, value):
     assert "--speculative-config: " in log and "num_speculative_tokens" in log
 
 
-def test_bench_reports_steps_and_accepted_drafts(nybble, case_of):
+def test_bench_reports_steps_and_accepted_drafts(nybble, case_of, device):
     plan = ["--concurrency", "1,3", "--prefill", 70, "--context", 20, "--decode-tokens", 30]
-    command = [nybble, "bench", case_of("qwen3_5-mtp").model, *CPU, *drafting("mtp", 3), *plan]
+    command = [
+        nybble,
+        "bench",
+        case_of("qwen3_5-mtp").model,
+        *on(device),
+        *drafting("mtp", 3),
+        *plan,
+    ]
     report = json.loads(subprocess.check_output(map(str, [*command, "--json"])))
     for row in report["decode"]:
         assert row["drafts_per_step"] == 3 and 0 <= row["accepted_drafts_per_step"] < 3

@@ -276,7 +276,7 @@ def write_separate(name: str, folder: Path, target: Config) -> None:
 CASES = [*STACKS, *SEPARATE]
 
 
-def write_case(name: str, folder: Path) -> Case:
+def write_case(name: str, folder: Path, **settings: int) -> Case:
     """BF16 weights, and the tiny tokenizer."""
     family, method = name.removesuffix("2").split("-")
     model, drafter = folder / "model", None
@@ -284,7 +284,7 @@ def write_case(name: str, folder: Path) -> Case:
         drafter = model / "dflash" if family == "mimo_v2_flash" else folder / "drafter"
     case = Case(family, method, model, drafter, folder / "reference")
 
-    config = tiny_config(family, **TARGET_SETTINGS.get(name, {}))
+    config = tiny_config(family, **TARGET_SETTINGS.get(name, {}), **settings)
     tensors = tiny_tensors(config)
     write_model(case.reference / "target", config, tensors)
     if drafter:
