@@ -30,18 +30,18 @@ enum {
 }; /* the matrices */
 
 typedef struct {
-    CheckSize size;
     const char *name;
+    CheckSize size;
     bool has_block;
     bool anchor_drafts;
     const Contexts *contexts;
 } PassCase;
 
 static const PassCase cases[] = {
-    {CHECK_SMALL, "one by one", false, false, &contexts_brief_turns},
-    {CHECK_SMALL, "after a block", true, false, &contexts_brief_turns},
-    {CHECK_MEDIUM, "one by one", false, false, &contexts_crowd},
-    {CHECK_MEDIUM, "after a block whose anchor drafts", true, true, &contexts_crowd},
+    {"one by one", CHECK_SMALL, false, false, &contexts_brief_turns},
+    {"after a block", CHECK_SMALL, true, false, &contexts_brief_turns},
+    {"one by one", CHECK_MEDIUM, false, false, &contexts_crowd},
+    {"after a block whose anchor drafts", CHECK_MEDIUM, true, true, &contexts_crowd},
 };
 
 static bool describe(Trial *trial, int index)
