@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.tiny import TOKENIZER_SIZE
+from support.tiny import CPU_FAMILIES, TOKENIZER_SIZE
 from support.weights import layer_is_delta
 
 REQUEST_COUNT = 32
@@ -104,9 +104,12 @@ def test_answers_do_not_depend_on_company(serve, tiny_model, device, family, qua
         ("deepseek_v4", {"head_dim": 128}, ["--quantization", "nvfp4"]),
     ],
 )
-def test_nor_do_they_in_cpu_families(nybble, serve, tiny_model, family, settings, flags):
-    model = tiny_model(family, **settings)
-    flags = ["--device", "cpu", *flags]
+def test_nor_do_they_with_windows_and_latents(
+    nybble, serve, tiny_model, device, family, settings, flags
+):
+    """The settings save the CPU time. A GPU takes only the real widths."""
+    model = tiny_model(family, **settings) if device == "cpu" else tiny_model(family)
+    flags = ["--device", device, *flags]
     report = subprocess.check_output([nybble, "inspect", model, *flags, "--json"])
     pool_bytes = SMALL_POOL_TOKENS * json.loads(report)["plan"]["bytes_per_token"]
     check_in_company(serve, model, flags, pool_bytes)
@@ -139,7 +142,7 @@ def check_in_company(serve, model, flags, pool_bytes):
     assert any(round(figure, 6) != figure for figure in figures)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe", "qwen4_exp"])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe", "qwen4_exp", *CPU_FAMILIES])
 def test_padding_rows_write_no_cache_through_a_stale_page_table(serve, tiny_model, device, family):
     """A GPU runs 3, 5, 6 or 7 rows in a graph for 4 or 8, over what a larger step has left."""
     flags = ["--device", device, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**27]

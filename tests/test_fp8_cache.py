@@ -1,6 +1,7 @@
 """--kv-cache-dtype fp8, against transformers with its cache rounded by PyTorch."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -113,7 +114,7 @@ def test_twice_the_tokens_fit(serve, tiny_model, device):
     assert tokens("fp8") == pytest.approx(2 * tokens("auto"), rel=0.02)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen4_exp"])
+@pytest.mark.parametrize("family", ["llama", "qwen4_exp", *CPU_FAMILIES])
 def test_a_restart_hits_with_the_same_bits_and_only_in_fp8(
     serve, tiny_model, tmp_path, family, device
 ):
@@ -144,3 +145,16 @@ def test_windows_latents_and_pooled_rows_are_rounded_alike_on_both_back_ends(
     moved = np.abs(scored.logprobs - oracle_logprobs(load_oracle(folder), scored.tokens))
     assert 0.003 < np.median(moved) < 0.1
     assert np.median(np.abs(scored.logprobs - again)) < np.median(moved) / 20
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("family", CPU_FAMILIES)
+def test_a_gpu_loses_as_much_to_it_as_the_cpu(serve, tiny_model, family, device):
+    """BF16 tips many numbers over a rounding's edge, so only the size of the loss is the same."""
+    folder = tiny_model(family)
+    on_gpu = score(serve(folder, *FP8, "--device", device), PROMPT, 150)
+    on_cpu = score(serve(folder, *FP8, "--device", "cpu", "--dtype", "float32"), on_gpu.tokens, 1)
+    exact = oracle_logprobs(load_oracle(folder), on_gpu.tokens)
+    expected = replace(on_gpu, logprobs=on_cpu.logprobs[:-1]).errors(exact)
+    for loss, cpu_loss in zip(on_gpu.errors(exact), expected, strict=True):
+        assert 0.5 < np.median(loss) / np.median(cpu_loss) < 2

@@ -35,8 +35,8 @@ MODELS = [(family, weights) for family in FAMILIES for weights in WEIGHTS]
 MODELS += [("qwen3_5", weights) for weights in ("bf16", "f16", "modelopt", "nvfp4")]
 MODELS += [("qwen3_5_moe", weights) for weights in ("bf16", "modelopt", "mxfp4")]
 MODELS += [("qwen4_exp", weights) for weights in ("bf16", "modelopt_experts", "nvfp4")]
-CPU_MODELS = [(family, "bf16") for family in CPU_FAMILIES]
-CPU_MODELS += [("mimo_v2_flash", "mxfp4"), ("glm5_next", "nvfp4"), ("deepseek_v4", "mxfp4")]
+OTHER_MODELS = [(family, "bf16") for family in CPU_FAMILIES]
+OTHER_MODELS += [("mimo_v2_flash", "mxfp4"), ("glm5_next", "nvfp4"), ("deepseek_v4", "mxfp4")]
 ALL_FAMILIES = [*FAMILIES, *HYBRIDS, *CPU_FAMILIES]
 
 # Prompts take several chunks, and both they and their answers cross pages. The long one's answer
@@ -104,15 +104,16 @@ def test_default_arithmetic_agrees(serve, tmp_path, family, weights, device):
         check_within_rounding(oracle, score(server, prompt, case.answer_tokens), rounding)
 
 
-@pytest.mark.parametrize(("family", "weights"), CPU_MODELS)
-def test_cpu_families_agree(serve, tmp_path, family, weights):
+@pytest.mark.parametrize(("family", "weights"), OTHER_MODELS)
+def test_windows_and_latents_agree(serve, tmp_path, family, weights, device):
     """An answer wraps every window several times, and closes three groups of 128."""
     case = write_case(tmp_path, family, weights)
     oracle = load_oracle(case.oracle_folder)
-    tight = serve(case.folder, *case.flags, *TIGHT_SERVER)
-    check_tightly(oracle, score(tight, PROMPT, case.answer_tokens))
-    scored = score(serve(case.folder, *case.flags, "--device", "cpu"), PROMPT, case.answer_tokens)
-    check_within_rounding(oracle, scored, activation_rounding("cpu", fp4=weights != "bf16"))
+    if device == "cpu":
+        tight = serve(case.folder, *case.flags, *TIGHT_SERVER)
+        check_tightly(oracle, score(tight, PROMPT, case.answer_tokens))
+    scored = score(serve(case.folder, *case.flags, "--device", device), PROMPT, case.answer_tokens)
+    check_within_rounding(oracle, scored, activation_rounding(device, fp4=weights != "bf16"))
 
 
 @pytest.mark.parametrize("family", ALL_FAMILIES)
@@ -167,7 +168,7 @@ def test_the_loosest_bound_has_power(serve, tmp_path, family):
 
 
 @pytest.mark.parametrize("family", CPU_FAMILIES)
-def test_the_loosest_bound_has_power_in_cpu_families(serve, tmp_path, family):
+def test_the_loosest_bound_has_power_with_windows_and_latents(serve, tmp_path, family):
     """It notices any one kind of tensor being reset, tables and the router's bias among them."""
     oracle, is_noticed = noticer(serve, write_case(tmp_path, family, "bf16"), PROMPT[:150], 80)
     kinds = [kind for kind in tensor_kinds(oracle) if "visual" not in kind]

@@ -9,7 +9,14 @@ import pytest
 from support import fp4, fp4_dialects, fp8
 from support.converting import answer_bits, convert, run_convert, tensor_bytes
 from support.fp4_dialects import Checkpoint
-from support.oracle import check_tightly, load_oracle, prompt_with_ends, score
+from support.oracle import (
+    check_tightly,
+    check_within_rounding,
+    load_oracle,
+    prompt_with_ends,
+    score,
+    to_bf16,
+)
 from support.server import refusal
 from support.tensors import Tensor
 from support.tiny import ABSENT, CPU_FAMILIES, tiny_config, tiny_tensors
@@ -132,7 +139,7 @@ def without_qkv(plain):
     return Checkpoint(config, tensors)
 
 
-def test_mimo_with_one_matrix_in_chunks(agrees):
+def mimo_as_published():
     chunks, plain = mimo_in_chunks()
     stored = without_qkv(plain)
     for scope, (pieces, _) in chunks.items():
@@ -141,7 +148,11 @@ def test_mimo_with_one_matrix_in_chunks(agrees):
         stored.tensors[f"{scope}.qkv_proj.weight_scale_inv"] = Tensor("F32", scales)
     for name in ["model.mtp.layers.0.enorm", "visual.blocks.0.attn.sinks", "speech_embeddings.0"]:
         stored.tensors[f"{name}.weight"] = junk(4)
-    log = agrees(stored, plain, ["-tp", 4], ["-tp", 3])
+    return stored, plain
+
+
+def test_mimo_with_one_matrix_in_chunks(agrees):
+    log = agrees(*mimo_as_published(), ["-tp", 4], ["-tp", 3])
     assert [log.count(part) for part in ("vision", "audio", "multi-token")] == [1, 1, 1]
 
 
@@ -193,8 +204,7 @@ def test_mimo_pro_has_as_many_kv_heads_in_its_windows(agrees):
 # ---- GLM ----
 
 
-@pytest.mark.parametrize("latent_matrix", ["bf16", "fp8", "nvfp4"])
-def test_glm(agrees, latent_matrix):
+def glm_as_published(latent_matrix="bf16"):
     """In block FP8, with its settings nested, its drafter as one more layer, and its tower."""
     plain = tiny("glm5_next")
     tensors = dict(plain.tensors)
@@ -212,7 +222,12 @@ def test_glm(agrees, latent_matrix):
     spared = ["self_attn.[qkvo]_proj"]
     settings = BLOCKS.settings | {"modules_to_not_convert": spared}
     stored = Checkpoint({"model_type": "glm5_next", "text_config": text}, tensors)
-    log = agrees(stored.with_settings(settings), plain, ["-tp", 3, "-dcp", 3])
+    return stored.with_settings(settings), plain
+
+
+@pytest.mark.parametrize("latent_matrix", ["bf16", "fp8", "nvfp4"])
+def test_glm(agrees, latent_matrix):
+    log = agrees(*glm_as_published(latent_matrix), ["-tp", 3, "-dcp", 3])
     assert [log.count(part) for part in ("vision", "multi-token")] == [1, 1]
 
 
@@ -244,10 +259,11 @@ def test_deepseek(agrees):
     assert agrees(*deepseek_as_published(), ["-tp", 2, "-dcp", 2]).count("multi-token") == 1
 
 
-def test_deepseek_keeps_its_names_through_csf(nybble, serve, tmp_path):
+def test_deepseek_keeps_its_names_through_csf(nybble, serve, tmp_path, device):
     source = deepseek_as_published()[0].write(tmp_path / "source")
     compressed = convert(nybble, source, tmp_path / "csf", "--csf")
-    assert answer_bits(serve, compressed, *CPU) == answer_bits(serve, source, *CPU)
+    flags = ["--device", device, "--no-speculation"]
+    assert answer_bits(serve, compressed, *flags) == answer_bits(serve, source, *flags)
     restored = convert(nybble, compressed, tmp_path / "restored", "--no-csf")
     assert tensor_bytes(restored) == tensor_bytes(source)
 
@@ -270,13 +286,25 @@ def test_a_missing_tensor_is_named_as_its_maker_would(serve, tmp_path):
 # ---- All ----
 
 
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    "published", [gpt_oss_in_mxfp4, mimo_as_published, glm_as_published, deepseek_as_published]
+)
+def test_a_gpu_agrees_in_the_published_formats(serve, tmp_path, published, device):
+    stored, plain = published()
+    flags = ["--device", device, "--max-num-seqs", 1, "--max-model-len", 1024, "--no-speculation"]
+    server = serve(stored.write(tmp_path / "stored"), *flags, "--kv-cache-memory-bytes", 2**25)
+    scored = score(server, prompt_with_ends(301), 400)
+    check_within_rounding(load_oracle(plain.write(tmp_path / "oracle")), scored, to_bf16)
+
+
 @pytest.mark.parametrize("family", CPU_FAMILIES)
 def test_converting_gives_the_bits_of_quantizing_on_load(
-    nybble, serve, tiny_model, tmp_path, family
+    nybble, serve, tiny_model, tmp_path, family, device
 ):
     converted = convert(nybble, tiny_model(family), tmp_path / "converted", "-q", "nvfp4", "--csf")
-    expected = answer_bits(serve, tiny_model(family), *CPU, "--quantization", "nvfp4")
-    assert answer_bits(serve, converted, *CPU) == expected
+    expected = answer_bits(serve, tiny_model(family), "--device", device, "-q", "nvfp4")
+    assert answer_bits(serve, converted, "--device", device) == expected
 
 
 @pytest.mark.parametrize(

@@ -97,8 +97,8 @@ def test_turns_restore_from_ram_with_the_same_bits(serve, tiny_model, device, fa
 @pytest.mark.parametrize(
     ("family", "small_pool"), [("gpt_oss", "600K"), ("glm5_next", "2M"), ("deepseek_v4", "2M")]
 )
-def test_so_do_windows_and_pooled_rows(serve, tiny_model, family, small_pool):
-    check_restoring(serve, tiny_model(family), "cpu", small_pool)
+def test_so_do_windows_and_pooled_rows(serve, tiny_model, device, family, small_pool):
+    check_restoring(serve, tiny_model(family), device, small_pool)
 
 
 def check_restoring(serve, model, device, small_pool):

@@ -161,7 +161,7 @@ SCORED_EXPERTS: Config = {
 
 WEIGHTED_INDEXER: Config = {"index_n_heads": 6, "index_head_dim": 128, "q_lora_rank": 64}
 
-# Those that no GPU runs. Their heads have the real sizes, and their windows are shorter.
+# Those with windows or latents. Their heads have the real sizes, and their windows are shorter.
 CPU_FAMILIES: dict[str, Config] = {
     "gpt_oss": {
         "architectures": ["GptOssForCausalLM"],
