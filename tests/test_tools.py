@@ -123,6 +123,23 @@ def test_bench_counts_recurrent_state_and_only_the_chosen_rows(bench, tiny_model
 
 
 @pytest.mark.parametrize(
+    ("family", "numbers"),
+    [
+        ("gpt_oss", (24 + 208) * 2 * (64 + 64)),
+        ("mimo_v2_flash", (208 + 2 * 70 * 2) * (192 + 128)),
+        # The chosen latents, the index keys, and two layers of two matrices in FP32.
+        ("glm5_next", 64 * 512 + 208 / 4 * 128 + 2 * 2 * 2 * 128 * 128),
+        # Three windows, the chosen rows, all that pool 128 positions, and the index keys.
+        ("deepseek_v4", (3 * 20 + 12 + 208 / 128) * 512 + 208 / 4 * 128),
+    ],
+)
+def test_bench_counts_windows_and_pooled_rows(bench, tiny_model, family, numbers):
+    """In numbers of 16 bits, at 208 positions on average."""
+    (case,) = bench(tiny_model(family), "--context", 200, "--concurrency", 1)["decode"]
+    assert case["step_cache_bytes"] == 2 * numbers
+
+
+@pytest.mark.parametrize(
     ("flags", "section", "reason"),
     [
         (("--prefill", "64,4096"), "prefill", "needs 4097 positions, and the model has 4096"),

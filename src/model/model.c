@@ -114,7 +114,7 @@ static void measure_weights(const Blueprint *blueprint, ModelSizes *sizes)
     for (const Vector *vector = blueprint->parameters.vectors; vector; vector = vector->next) {
         size_t bytes = (size_t)vector_held(vector) * sizeof *vector->values;
         sizes->weights += bytes;
-        sizes->always_read += bytes;
+        sizes->always_read += vector->role == VECTOR_EXPERTS ? 0 : bytes;
     }
     sizes->expert = expert_bytes / (size_t)MAX(blueprint->routed_layers, 1);
 }
