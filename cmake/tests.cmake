@@ -42,6 +42,8 @@ if(NYBBLE_TESTS)
     add_custom_target(threaded_tests)
     add_test_programs(unit_tests tests/unit/test_*.c cmocka)
     add_test_programs(drivers tests/drivers/*.c)
+    target_link_options(count_gpu_memory PRIVATE
+        -Wl,--wrap=cudaMalloc,--wrap=cudaMallocAsync,--wrap=cudaFree)
     # It lies beside nybble-mpi.so, as the real program does.
     set_target_properties(failing_rank PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
     target_link_libraries(failing_rank PRIVATE nybble_cli -Wl,--wrap=cpu_open)

@@ -186,10 +186,18 @@ def test_a_model_far_larger_than_this_machine(inspect, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "setting"),
-    [("qwen3", "head_dim"), ("qwen3_5", "linear_key_head_dim"), ("qwen4_exp", "indexer_head_dim")],
+    [
+        ("qwen3", {"head_dim": 96}),
+        ("qwen3_5", {"linear_key_head_dim": 96}),
+        ("qwen4_exp", {"indexer_head_dim": 96}),
+        ("mimo_v2_flash", {"v_head_dim": 64}),
+        ("glm5_next", {"kv_lora_rank": 256}),
+        ("glm5_next", {"index_head_dim": 64}),
+        ("deepseek_v4", {"hidden_size": 8256}),
+    ],
 )
 def test_a_gpu_takes_fewer_shapes(inspect, tmp_path, family, setting):
-    folder = write_model(tmp_path / "model", tiny_config(family, **{setting: 96}), None)
+    folder = write_model(tmp_path / "model", tiny_config(family, **setting), None)
     assert inspect(folder, "--device", "cpu")["supported"]
     assert "use --device cpu" in inspect(folder, *GPU)["reason"]
 
@@ -393,8 +401,53 @@ def test_a_token_costs_no_window_and_only_its_latents(inspect, shape, numbers):
     assert plan["bytes_per_token"] == 2 * numbers + TOKEN_LOG
 
 
-@pytest.mark.parametrize("family", CPU_FAMILIES)
-def test_a_family_without_gpu_kernels_says_so(inspect, tiny_model, family):
-    report = inspect(tiny_model(family), "--device-memory", "24GiB")
-    assert not report["supported"]
-    assert "use --device cpu" in report["reason"]
+GRAPH_BYTES = 128 * 2**20  # a GPU's plan leaves them to the driver, for each rank
+FEW = {"vocab_size": 1024, "eos_token_id": 1, "num_hidden_layers": 2}
+FEW_EXPERTS = FEW | {"n_routed_experts": 8, "moe_intermediate_size": 256, "intermediate_size": 256}
+CUT_SHAPES = {
+    "gpt-oss-120b": FEW | {"num_local_experts": 4, "intermediate_size": 320},
+    "mimo-flash-36-layers": FEW_EXPERTS,
+    "glm-flash-32-layers": FEW_EXPERTS
+    | {
+        "layer_types": ["linear_attention", "deepseek_sparse_attention"],
+        "first_k_dense_replace": 1,
+    },
+    "deepseek-flash-36-layers": FEW_EXPERTS | {"compress_ratios": [4, 128], "num_hash_layers": 1},
+}
+
+
+def write_shape(folder, shape, settings):
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    return write_model(folder, config | settings, None)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("shape", "ranks", "team"),
+    [*((shape, 1, 1) for shape in CUT_SHAPES), ("glm-flash-32-layers", 2, 1)],
+)
+def test_a_gpu_plan_is_what_a_start_allocates(
+    inspect, build_dir, tmp_path, device, shape, ranks, team
+):
+    """With the real heads, and the longest context. The plan counts a copy of the experts' input,
+    which only Hopper's kernels always make."""
+    folder = write_shape(tmp_path / "model", shape, CUT_SHAPES[shape])
+    cache, sequences = 2**24, 8
+    start = [build_dir / "tests/count_gpu_memory", folder, cache, sequences, ranks, team]
+    real = int(subprocess.check_output(list(map(str, start))))
+    flags = ["--kv-cache-memory-bytes", cache, "--max-num-seqs", sequences]
+    plan = inspect(folder, *GPU, *flags, "-tp", ranks, "-dcp", team)["plan"]
+    planned = sum(plan[f"{use}_bytes"] for use in ("weight", "step", "state", "cache"))
+    assert -0.01 < (planned - ranks * GRAPH_BYTES - real) / plan["step_bytes"] < 0.03
+
+
+def test_glm_in_nvfp4_fits_two_cards_with_a_million_tokens(inspect, tmp_path):
+    """All 45 layers, with the experts and the dense MLPs in NVFP4, as NVIDIA publishes it. The
+    sizes are those of the vLLM stack's preset. A "96 GB" RTX PRO 6000 has 97,887 MiB."""
+    folder = write_shape(tmp_path / "model", "glm-flash-32-layers", {"num_hidden_layers": 45})
+    flags = ["--device-memory", 97887 * 2**20, "-tp", 2, "-dcp", 2, "--kv-cache-dtype", "fp8"]
+    flags += ["--max-num-seqs", 8, "--max-num-batched-tokens", 3072]
+    plan = inspect(folder, *flags, "--kv-cache-memory-bytes", 4777312256)["plan"]
+    assert plan["weight_bytes"] > 175 * GIB
+    assert plan["fits"]
+    assert plan["cache_tokens"] >= plan["max_model_len"] == 2**20

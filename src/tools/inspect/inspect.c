@@ -148,9 +148,8 @@ static bool rehearse(Inspection *inspection, const Settings *settings, size_t gp
         report->refusal = refusal;
     }
     if (device_ranks(device) > 1) {
-        buffer_printf(&report->notes, "sizes are those of all %d ranks together%s\n",
-                      device_ranks(device),
-                      plan->is_gpu ? "; this is only a plan, as ranks do not run on GPUs yet" : "");
+        buffer_printf(&report->notes, "sizes are those of all %d ranks together\n",
+                      device_ranks(device));
     }
     if (gpu_bytes > 0 && gpu_bytes % GIGABYTE == 0) {
         buffer_printf(&report->notes,

@@ -15,10 +15,20 @@ enum {
     GRAPH_BYTES = 128 << 20,
     /* These follow kernels/cuda. */
     ATTENTION_SPLITS = 32,
+    LATENT_WIDTH = 512,
+    LATENT_MOST_ROTATED = 128,
+    LATENT_SPLITS = 16,
+    LATENT_SLAB_ROWS = 64,
     INDEX_SLAB_ROWS = 16 * PAGE_TOKENS,
+    WEIGHTED_SLAB_BYTES = 256 << 20,
     ROPE_UNIT = 16,
     FIXED_WIDTH = 128, /* of the delta rule's heads, and of an indexer's */
     DELTA_TAPS = 4,
+    STREAM_MAX_WIDTH = 8192,
+    HYPER_SLICE = 128,
+    HYPER_SUMS = 32,
+    SHOT_BYTES = 192 * 512 * sizeof(float), /* of the largest sum that ranks make in one shot */
+    ROUND_BYTES = 16 << 20,
     BF16_BYTES = 2,
 };
 
@@ -69,25 +79,57 @@ static void plan_linear(Device *device, const LinearOp *op)
     host_begin(host_device(device));
 }
 
+static void plan_heads(HostDevice *host, const AttentionOp *op)
+{
+    int keys = op->shape.head_width;
+    int values = op->shape.value_width;
+    bool is_even = keys == values && (keys == 64 || keys == 128 || keys == 256);
+    if (!(is_even || (keys == 192 && values == 128)) || op->rope.width % ROPE_UNIT != 0) {
+        host_refuse(host,
+                    "a GPU does not take a head_dim of %d with values of %d and %d channels "
+                    "rotated: use --device cpu",
+                    keys, values, op->rope.width);
+    }
+    size_t partials = (size_t)ATTENTION_SPLITS * op->shape.heads * host->limits.generated_rows;
+    host_take(host, partials * (values + 2), sizeof(float));
+}
+
+static void plan_latent(HostDevice *host, const AttentionOp *op)
+{
+    if (op->shape.head_width != LATENT_WIDTH || op->rope.width > LATENT_MOST_ROTATED) {
+        host_refuse(host,
+                    "a GPU does not take a latent of %d with %d channels rotated: use --device cpu",
+                    op->shape.head_width, op->rope.width);
+    }
+    size_t rows = MIN(host->limits.generated_rows, LATENT_SLAB_ROWS);
+    host_take(host, rows * LATENT_SPLITS * op->shape.heads * (LATENT_WIDTH + 2), sizeof(float));
+}
+
+static void plan_indexer(HostDevice *host, const AttentionOp *op)
+{
+    if (op->indexer.keys.shape.width != FIXED_WIDTH) {
+        host_refuse(host, "a GPU does not take an indexer's heads of %d: use --device cpu",
+                    op->indexer.keys.shape.width);
+    }
+    size_t row_bytes = sizeof(float) * DIVIDE_UP(host->limits.positions, INDEX_GROUP);
+    size_t rows = INDEX_SLAB_ROWS;
+    if (attention_is_latent(op->shape)) {
+        rows = MIN(rows, MAX(WEIGHTED_SLAB_BYTES / row_bytes, PAGE_TOKENS));
+    }
+    host_take(host, rows, row_bytes);
+    take_rows(&host->device, INDEX_MAX_BUDGET + 1, sizeof(int32_t));
+}
+
 static void plan_attention(Device *device, const AttentionOp *op)
 {
     HostDevice *host = host_device(device);
-    int width = op->shape.head_width;
-    if ((width != 64 && width != 128 && width != 256) || op->rope.width % ROPE_UNIT != 0) {
-        host_refuse(
-            host, "a GPU does not take a head_dim of %d with %d channels rotated: use --device cpu",
-            width, op->rope.width);
-    }
-    if (op->indexer.heads > 0 && op->indexer.keys.shape.width != FIXED_WIDTH) {
-        host_refuse(host, "a GPU does not take an indexer_head_dim of %d: use --device cpu",
-                    op->indexer.keys.shape.width);
-    }
-    size_t partials = (size_t)ATTENTION_SPLITS * op->shape.heads * host->limits.generated_rows;
-    host_take(host, partials * (width + 2), sizeof(float));
+    (attention_is_latent(op->shape) ? plan_latent : plan_heads)(host, op);
     if (op->indexer.heads > 0) {
-        size_t scoring_rows = MAX(INDEX_SLAB_ROWS, host->limits.generated_rows);
-        host_take(host, scoring_rows * (host->limits.positions / INDEX_GROUP), sizeof(float));
-        take_rows(device, INDEX_MAX_BUDGET + 1, sizeof(int32_t));
+        plan_indexer(host, op);
+    }
+    if (op->window > 0) {
+        Format format = attention_cache_format(device, op->cache_scales);
+        take_rows(device, attention_cached_width(op->shape), format_value_bytes(format, 1));
     }
     host_begin(host);
 }
@@ -104,11 +146,41 @@ static void plan_delta(Device *device, const DeltaOp *op)
     }
     take_rows(device, delta_channels(shape), BF16_BYTES);
     take_rows(device, (size_t)shape.value_heads * 2 * PAGE_TOKENS, BF16_BYTES);
+    if (shape.decays_by_channel) {
+        HostDevice *host = host_device(device);
+        size_t width = (size_t)shape.value_heads * FIXED_WIDTH;
+        size_t tiles = (host->limits.rows + host->limits.generated_rows) / PAGE_TOKENS;
+        take_rows(device, width, BF16_BYTES);
+        host_take(host, (tiles + 2 * (size_t)host->limits.sequences) * width, sizeof(float));
+    }
+    host_begin(host_device(device));
+}
+
+static void check_streams(Device *device, const Streams *streams)
+{
+    if (streams->update.width > STREAM_MAX_WIDTH) {
+        host_refuse(host_device(device),
+                    "a GPU does not take residual streams of %d channels: use --device cpu",
+                    streams->update.width);
+    }
+}
+
+static void plan_hyper(Device *device, const HyperOp *op)
+{
+    check_streams(device, &op->streams);
+    if (op->projection && plan_matrix(&op->projection->shape).layout != LAYOUT_BF16) {
+        host_refuse(host_device(device),
+                    "a GPU does not take the projections of hyper-connections in %s: use "
+                    "--device cpu",
+                    format_name(op->projection->shape.format));
+    }
+    take_rows(device, DIVIDE_UP(op->streams.update.width, HYPER_SLICE), HYPER_SUMS * sizeof(float));
     host_begin(host_device(device));
 }
 
 static void plan_mix(Device *device, const MixOp *op)
 {
+    check_streams(device, &op->streams);
     take_rows(device, op->streams.values.width, BF16_BYTES);
     take_product(device, op->down, 1, sizeof(float) + BF16_BYTES);
     take_product(device, op->up, 1, BF16_BYTES);
@@ -142,12 +214,13 @@ static void plan_sample(Device *device, const SampleOp *op)
     host_begin(host);
 }
 
-/* Room for what the other ranks send. */
+/* Room for the terms that the other ranks send. */
 static void plan_exchange(Device *device, const ExchangeOp *op)
 {
     HostDevice *host = host_device(device);
-    size_t rows = op->samples_only ? host->limits.samples : host->limits.rows;
-    host_take(host, rows * op->output.rows.width, sizeof(float));
+    if (op->kind == EXCHANGE_SUM) {
+        take_rows(device, op->own.width, sizeof(float));
+    }
     host_begin(host);
 }
 
@@ -169,6 +242,7 @@ static const Ops GPU_OPS = {
     .attention = plan_attention,
     .delta = plan_delta,
     .mix = plan_mix,
+    .hyper = plan_hyper,
     .inject = plan_inject,
     .moe = plan_moe,
     .sample = plan_sample,
@@ -200,9 +274,17 @@ static void gpu_matrix_destroy(Device *device, Matrix *matrix)
     free(matrix);
 }
 
+/* A rank has a box for each other one, with two halves. A value that is sent in one shot takes
+ * twice its size. */
+static size_t link_bytes(const Device *device)
+{
+    size_t ranks = device->peers ? device->peers->count : 1;
+    return (ranks - 1) * 2 * (2 * (size_t)SHOT_BYTES + ROUND_BYTES / ranks);
+}
+
 static bool gpu_plan(Device *device, Program program, StepCounts limits, Error *error)
 {
-    host_device(device)->allocated += GRAPH_BYTES + step_layout(limits).bytes;
+    host_device(device)->allocated += GRAPH_BYTES + step_layout(limits).bytes + link_bytes(device);
     return host_plan(device, program, limits, error);
 }
 
