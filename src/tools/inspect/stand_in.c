@@ -21,6 +21,7 @@ enum {
     LATENT_SLAB_ROWS = 64,
     INDEX_SLAB_ROWS = 16 * PAGE_TOKENS,
     WEIGHTED_SLAB_BYTES = 256 << 20,
+    TEAM_SLAB_BYTES = 128 << 20,
     ROPE_UNIT = 16,
     FIXED_WIDTH = 128, /* of the delta rule's heads, and of an indexer's */
     DELTA_TAPS = 4,
@@ -79,58 +80,78 @@ static void plan_linear(Device *device, const LinearOp *op)
     host_begin(host_device(device));
 }
 
-static void plan_heads(HostDevice *host, const AttentionOp *op)
+static void check_attention(HostDevice *host, const AttentionOp *op)
 {
     int keys = op->shape.head_width;
     int values = op->shape.value_width;
     bool is_even = keys == values && (keys == 64 || keys == 128 || keys == 256);
-    if (!(is_even || (keys == 192 && values == 128)) || op->rope.width % ROPE_UNIT != 0) {
+    if (attention_is_latent(op->shape)) {
+        if (keys != LATENT_WIDTH || op->rope.width > LATENT_MOST_ROTATED) {
+            host_refuse(
+                host,
+                "a GPU does not take a latent of %d with %d channels rotated: use --device cpu",
+                keys, op->rope.width);
+        }
+    } else if (!(is_even || (keys == 192 && values == 128)) || op->rope.width % ROPE_UNIT != 0) {
         host_refuse(host,
                     "a GPU does not take a head_dim of %d with values of %d and %d channels "
                     "rotated: use --device cpu",
                     keys, values, op->rope.width);
     }
-    size_t partials = (size_t)ATTENTION_SPLITS * op->shape.heads * host->limits.generated_rows;
-    host_take(host, partials * (values + 2), sizeof(float));
-}
-
-static void plan_latent(HostDevice *host, const AttentionOp *op)
-{
-    if (op->shape.head_width != LATENT_WIDTH || op->rope.width > LATENT_MOST_ROTATED) {
-        host_refuse(host,
-                    "a GPU does not take a latent of %d with %d channels rotated: use --device cpu",
-                    op->shape.head_width, op->rope.width);
-    }
-    size_t rows = MIN(host->limits.generated_rows, LATENT_SLAB_ROWS);
-    host_take(host, rows * LATENT_SPLITS * op->shape.heads * (LATENT_WIDTH + 2), sizeof(float));
-}
-
-static void plan_indexer(HostDevice *host, const AttentionOp *op)
-{
-    if (op->indexer.keys.shape.width != FIXED_WIDTH) {
+    if (op->indexer.heads > 0 && op->indexer.keys.shape.width != FIXED_WIDTH) {
         host_refuse(host, "a GPU does not take an indexer's heads of %d: use --device cpu",
                     op->indexer.keys.shape.width);
     }
-    size_t row_bytes = sizeof(float) * DIVIDE_UP(host->limits.positions, INDEX_GROUP);
-    size_t rows = INDEX_SLAB_ROWS;
-    if (attention_is_latent(op->shape)) {
-        rows = MIN(rows, MAX(WEIGHTED_SLAB_BYTES / row_bytes, PAGE_TOKENS));
+}
+
+/* Of the splits of generated rows. */
+static size_t partial_bytes(const AttentionOp *op, StepCounts limits)
+{
+    size_t splits = attention_is_latent(op->shape)
+                        ? (size_t)LATENT_SPLITS * MIN(limits.generated_rows, LATENT_SLAB_ROWS)
+                        : (size_t)ATTENTION_SPLITS * limits.generated_rows;
+    return splits * op->shape.heads * (attention_output_width(op->shape) + 2) * sizeof(float);
+}
+
+/* Of an indexer's scores, for a slab of rows. */
+static size_t score_bytes(const AttentionOp *op, StepCounts limits)
+{
+    size_t pages = DIVIDE_UP(limits.positions, PAGE_TOKENS);
+    size_t bytes = INDEX_SLAB_ROWS * pages * spread_page_groups(&op->spread) * sizeof(float);
+    return attention_is_latent(op->shape) ? MIN(bytes, WEIGHTED_SLAB_BYTES) : bytes;
+}
+
+/* Of what a team trades for a slab of rows: queries, outputs going and coming, and nominees. */
+static size_t team_bytes(const AttentionOp *op, StepCounts limits)
+{
+    if (!is_spread(&op->spread)) {
+        return 0;
     }
-    host_take(host, rows, row_bytes);
-    take_rows(&host->device, INDEX_MAX_BUDGET + 1, sizeof(int32_t));
+    size_t queries = (size_t)op->shape.heads * op->shape.head_width * (1 + op->gated) * BF16_BYTES;
+    size_t outputs = (size_t)op->shape.heads * attention_output_width(op->shape) * BF16_BYTES;
+    size_t nominees = (size_t)op->spread.team.count * op->indexer.budget * sizeof(uint64_t);
+    size_t rows = PAGE_TOKENS;
+    while (2 * rows * (queries + outputs) < TEAM_SLAB_BYTES) {
+        rows *= 2;
+    }
+    return MIN(rows, (size_t)limits.rows) * (queries + 2 * outputs + nominees);
 }
 
 static void plan_attention(Device *device, const AttentionOp *op)
 {
     HostDevice *host = host_device(device);
-    (attention_is_latent(op->shape) ? plan_latent : plan_heads)(host, op);
-    if (op->indexer.heads > 0) {
-        plan_indexer(host, op);
-    }
+    check_attention(host, op);
     if (op->window > 0) {
         Format format = attention_cache_format(device, op->cache_scales);
         take_rows(device, attention_cached_width(op->shape), format_value_bytes(format, 1));
     }
+    size_t bytes = partial_bytes(op, host->limits) + team_bytes(op, host->limits);
+    if (op->indexer.heads > 0) {
+        take_rows(device, INDEX_MAX_BUDGET + 1, sizeof(int32_t));
+        take_rows(device, is_spread(&op->spread) ? op->indexer.budget : 0, sizeof(uint64_t));
+        bytes = MAX(bytes, score_bytes(op, host->limits)); /* they are done with by then */
+    }
+    host_take(host, bytes, 1);
     host_begin(host);
 }
 
