@@ -441,13 +441,25 @@ def test_a_gpu_plan_is_what_a_start_allocates(
     assert -0.01 < (planned - ranks * GRAPH_BYTES - real) / plan["step_bytes"] < 0.03
 
 
-def test_glm_in_nvfp4_fits_two_cards_with_a_million_tokens(inspect, tmp_path):
+PRESET_CACHE = ["--kv-cache-memory-bytes", 4777312256]
+CSF = ["--hf-overrides", '{"quantization_config": {"weight_scale_encoding": "csf"}}']
+
+
+@pytest.mark.parametrize(
+    ("flags", "weights"),
+    [
+        ([*PRESET_CACHE, "--no-speculation"], 176.1),
+        ([*PRESET_CACHE, "-sc.method", "mtp", *CSF], 173.0),
+        (["--gpu-memory-utilization", 1, "-sc.method", "mtp", "--embeddings-on-host"], 179.5),
+    ],
+)
+def test_glm_in_nvfp4_fits_two_cards_with_a_million_tokens(inspect, tmp_path, flags, weights):
     """All 45 layers, with the experts and the dense MLPs in NVFP4, as NVIDIA publishes it. The
     sizes are those of the vLLM stack's preset. A "96 GB" RTX PRO 6000 has 97,887 MiB."""
     folder = write_shape(tmp_path / "model", "glm-flash-32-layers", {"num_hidden_layers": 45})
-    flags = ["--device-memory", 97887 * 2**20, "-tp", 2, "-dcp", 2, "--kv-cache-dtype", "fp8"]
-    flags += ["--max-num-seqs", 8, "--max-num-batched-tokens", 3072]
-    plan = inspect(folder, *flags, "--kv-cache-memory-bytes", 4777312256)["plan"]
-    assert plan["weight_bytes"] > 175 * GIB
+    cards = ["--device-memory", "97887MiB", "-tp", 2, "-dcp", 2, "--kv-cache-dtype", "fp8"]
+    sizes = ["--max-num-seqs", 8, "--max-num-batched-tokens", 3072]
+    plan = inspect(folder, *cards, *sizes, *flags)["plan"]
+    assert round(plan["weight_bytes"] / GIB, 1) == weights
     assert plan["fits"]
     assert plan["cache_tokens"] >= plan["max_model_len"] == 2**20
