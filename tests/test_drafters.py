@@ -9,6 +9,7 @@ import pytest
 from support import drafters
 from support.oracle import random_prompt
 from support.tiny import TOKENIZER_SIZE
+from support.weights import LOGIT_SIZE
 
 PROMPT_LENGTH = 170
 TOKENS = random_prompt(PROMPT_LENGTH + 36, TOKENIZER_SIZE)
@@ -69,7 +70,9 @@ def errors_of_step(case, step):
     kept = np.isfinite(got) & np.isfinite(last)
     chosen = expected[range(len(expected)), step["tokens"]]
     errors = np.sqrt(np.mean((got[kept] - last[kept]) ** 2)), np.max(expected.max(-1) - chosen)
-    return np.array(errors) / last[np.isfinite(last)].std()
+    # The few best lie closer together than logits do.
+    deviation = last.std() if np.isfinite(last).all() else LOGIT_SIZE
+    return np.array(errors) / deviation
 
 
 @pytest.mark.parametrize(
