@@ -14,7 +14,7 @@ from support import csf
 from support.fp4_dialects import fp4_experts
 from support.fp8 import fp8_model
 from support.oracle import TIGHT, Tolerance, prompt_with_ends, score
-from support.server import StartError, refusal
+from support.server import refusal
 from support.sockets import wait_for
 from support.tensors import Tensor
 from support.tiny import (
@@ -49,10 +49,12 @@ SHAPES = {
     "glm5_next": {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "moe_intermediate_size": 128},
     "deepseek_v4": {"num_attention_heads": 6, "o_groups": 3, "head_dim": 128},
 }
-# A GPU takes no heads of 32.
+# A GPU takes no heads of 32, and only latents of 512.
 WIDER_HEADS = {
     "qwen3_moe": {"head_dim": 64},
     "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+    "glm5_next": {"kv_lora_rank": 512},
+    "deepseek_v4": {"head_dim": 512},
 }
 
 
@@ -60,15 +62,6 @@ def on(device):
     """A deadlock must not keep a card spinning for long."""
     on_gpu = ["--share-gpu", "--distributed-timeout-seconds", 15] if device == "cuda" else []
     return ["--device", device, *on_gpu, *SMALL]
-
-
-def start(serve, folder, device, *flags):
-    try:
-        return serve(folder, *on(device), *flags)
-    except StartError as error:
-        if re.search("have no GPU kernels|cannot spread a cache", str(error)):
-            pytest.skip(str(error).splitlines()[-1])
-        raise
 
 
 @pytest.fixture
@@ -102,19 +95,48 @@ def test_every_family_agrees_with_one_rank(serve, model, index, family):
     assert_agree(serve, model(family), splits, *TIGHT_CPU)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
-def test_ranks_round_about_as_much_as_one(serve, model, family, device):
+def assert_round_alike(serve, folder, device, splits, *flags, prompt=PROMPT, generated=40):
     """In the device's own arithmetic. Outliers are for near ties of a router or an indexer."""
-    few = ["--max-num-seqs", 1, "--max-num-batched-tokens", 128]
-    alone = start(serve, model(family), device, *few)
-    exact = serve(model(family), *TIGHT_CPU)
-    for ranks in (2, 3, 4):
-        found = scored(serve, model(family), *on(device), *few, "-tp", ranks, generated=40)
+    few = [*on(device), "--max-num-seqs", 1, "--max-num-batched-tokens", 128, *flags]
+    alone = serve(folder, *few)
+    exact = serve(folder, *TIGHT_CPU, *flags)
+    for split in splits:
+        found = scored(serve, folder, *few, *split.split(), prompt=prompt, generated=generated)
         truth, of_one = (score(one, found.tokens, 1).logprobs[:-1] for one in (exact, alone))
         usual = replace(found, logprobs=of_one).errors(truth)
         for errors, of_phase in zip(found.errors(truth), usual, strict=True):
             bound = Tolerance(4 * of_phase.mean(), 3 * np.quantile(of_phase, 0.8), outliers=0.2)
-            assert bound.allows(errors), (ranks, bound, bound.measure(errors))
+            assert bound.allows(errors), (split, bound, bound.measure(errors))
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
+def test_ranks_round_about_as_much_as_one(serve, model, family, device):
+    assert_round_alike(serve, model(family), device, ["-tp 2", "-tp 3", "-tp 4"])
+
+
+@ON_GPU
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
+def test_a_spread_cache_rounds_about_as_much_as_one_rank(serve, model, family, device):
+    splits = [f"-tp {ranks} -dcp {ranks}" for ranks in (2, 3, 4)]
+    assert_round_alike(serve, model(family), device, splits)
+
+
+@ON_GPU
+@pytest.mark.parametrize(
+    ("family", "split", "cache"),
+    [
+        ("gpt_oss", "-tp 4 -dcp 2", "auto"),
+        ("mimo_v2_flash", "-tp 3 -dcp 3", "fp8"),
+        ("qwen4_exp", "-tp 6 -dcp 6", "fp8"),
+        ("glm5_next", "-tp 2 -dcp 2", "fp8"),
+        ("deepseek_v4", "-tp 4 -dcp 4", "auto"),
+    ],
+)
+def test_a_long_spread_cache_rounds_about_as_much(serve, model, family, split, cache, device):
+    """Each rank has more than a page and a budget, and some have no head."""
+    flags = ["--kv-cache-dtype", cache]
+    prompt = prompt_with_ends(430)
+    assert_round_alike(serve, model(family), device, [split], *flags, prompt=prompt, generated=24)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen4_exp", "glm5_next", "deepseek_v4"])
@@ -207,11 +229,12 @@ def mixed_requests(count):
         ("qwen4_exp", "-tp 3"),
         ("qwen4_exp", "-tp 3 -dcp 3"),
         ("llama", "-tp 3 -dcp 3 --kv-cache-dtype fp8"),
+        ("deepseek_v4", "-tp 3 -dcp 3"),
     ],
 )
 def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, family, split, device):
     flags = [*split.split(), "--max-num-seqs", 32, "--no-enable-prefix-caching"]
-    server = start(serve, model(family), device, *flags, "--max-parallel-prefills", 32)
+    server = serve(model(family), *on(device), *flags, "--max-parallel-prefills", 32)
     requests = mixed_requests(32)
 
     def answer(request):
@@ -240,7 +263,7 @@ def test_checkpoints_come_back_from_the_disk_for_the_same_split_only(
         assert server.stop() == 0
         return turns
 
-    splits = [[], ["-tp", 3], ["-tp", 3, "-dcp", 3] if device == "cpu" else ["-tp", 2]]
+    splits = [[], ["-tp", 3], ["-tp", 3, "-dcp", 3]]
     answers = []
     for split in splits:
         (cached, answer), from_pool = restarted(*split)
@@ -321,11 +344,6 @@ def test_bench_times_one_rank_alone(nybble, model, device):
     assert report["decode"][0]["step_seconds"] > 0
     assert report["sums_per_step"] == 1 + 2 * config["num_hidden_layers"]
     assert report["sum_bytes_per_row"] == 4 * config["hidden_size"]
-
-
-@ON_GPU
-def test_a_spread_cache_is_refused_on_gpus(serve, tiny_model, device):
-    assert "cannot spread a cache" in refusal(serve, tiny_model(), *on(device), "-tp", 2, "-dcp", 2)
 
 
 def test_a_spread_must_divide_the_ranks(serve, tiny_model):

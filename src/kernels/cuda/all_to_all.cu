@@ -1,4 +1,5 @@
-/* An all-to-all, in rounds of as many rows as fit half a box, where they lie back to back.
+/* An all-to-all, in rounds of as many rows as fit half a box, where they lie back to back: those of
+ * the first parcel, and then those of any second one.
  *
  * A round is three launches. The first writes the parcels to the members' boxes. The second, one
  * warp, tells each member so and waits for its word; or NCCL carries each box's odd half to the
@@ -16,9 +17,15 @@ constexpr int UNITS_A_THREAD = 4;
 struct Transfer {
     Extent team;
     RowRange rows;
-    Parcel parcels[MAX_RANKS];
-    Parcel own; /* where this rank's parcel for itself goes */
+    Parcel parcels[2][MAX_RANKS];
+    Parcel own[2]; /* where this rank's parcels for itself go */
 };
+
+/* Of the block's parcel, in half a box. */
+__device__ size_t parcel_offset(const Transfer &transfer)
+{
+    return blockIdx.z * transfer.parcels[0][blockIdx.y].bytes * transfer.rows.capacity;
+}
 
 template <typename Unit>
 __device__ void move_rows(const char *from, size_t from_stride, Parcel to, int rows)
@@ -50,19 +57,20 @@ __device__ int true_rows(RowRange rows)
     return min(*rows.end - rows.first, rows.capacity);
 }
 
-/* In these two, the grid is (pieces of a parcel, members). */
+/* In these two, the grid is (pieces of a parcel, members, parcels). */
 template <typename Unit>
 __global__ void __launch_bounds__(THREADS)
     send_kernel(const __grid_constant__ Wires wires, const __grid_constant__ Transfer transfer)
 {
     int rank = transfer.team.first + blockIdx.y;
-    const Parcel &from = transfer.parcels[blockIdx.y];
+    const Parcel &from = transfer.parcels[blockIdx.z][blockIdx.y];
     int rows = true_rows(transfer.rows);
     wait_for_input();
-    Parcel to = transfer.own;
+    Parcel to = transfer.own[blockIdx.z];
     if (rank != wires.rank) {
         uint32_t round = __ldcg(&wires.tallies->rounds[rank]) + 1;
-        to = {box_half(wires, wires.to[rank], round), from.bytes, from.bytes};
+        to = {box_half(wires, wires.to[rank], round) + parcel_offset(transfer), from.bytes,
+              from.bytes};
     }
     move_rows<Unit>(static_cast<const char *>(from.data), from.stride, to, rows);
     __syncthreads();
@@ -76,12 +84,13 @@ __global__ void __launch_bounds__(THREADS)
     receive_kernel(const __grid_constant__ Wires wires, const __grid_constant__ Transfer transfer)
 {
     int rank = transfer.team.first + blockIdx.y;
-    const Parcel &to = transfer.parcels[blockIdx.y];
+    const Parcel &to = transfer.parcels[blockIdx.z][blockIdx.y];
     int rows = true_rows(transfer.rows);
     wait_for_input();
     if (rank != wires.rank) {
         uint32_t round = __ldcg(&wires.tallies->rounds[rank]);
-        move_rows<Unit>(box_half(wires, wires.from[rank], round), to.bytes, to, rows);
+        move_rows<Unit>(box_half(wires, wires.from[rank], round) + parcel_offset(transfer),
+                        to.bytes, to, rows);
     } else if (blockIdx.x == 0 && threadIdx.x == 0) {
         wires.signals->pulse = nanoseconds();
     }
@@ -129,18 +138,25 @@ void launch_transfer(CudaDevice *gpu, const AllToAll &trade, RowRange rows, bool
 {
     const Wires &wires = gpu->link->wires;
     Transfer transfer = {trade.team, rows};
-    transfer.own = from_row(trade.received[wires.rank - trade.team.first], rows.first);
-    bool is_wide = has_wide_units(transfer.own);
+    transfer.own[0] = from_row(trade.received[wires.rank - trade.team.first], rows.first);
+    transfer.own[1] = from_row(trade.also_received[wires.rank - trade.team.first], rows.first);
+    bool is_wide = has_wide_units(transfer.own[0]) && has_wide_units(transfer.own[1]);
+    bool has_seconds = false;
     size_t bytes = 1;
     for (int member = 0; member < trade.team.count; member++) {
-        Parcel parcel = from_row((sends ? trade.sent : trade.received)[member], rows.first);
-        assert(parcel.bytes <= trade.most_bytes);
-        transfer.parcels[member] = parcel;
-        is_wide = is_wide && has_wide_units(parcel);
-        bytes = MAX(bytes, parcel.bytes * rows.capacity);
+        Parcel first = from_row((sends ? trade.sent : trade.received)[member], rows.first);
+        Parcel second =
+            from_row((sends ? trade.also_sent : trade.also_received)[member], rows.first);
+        assert(first.bytes + second.bytes <= trade.most_bytes);
+        transfer.parcels[0][member] = first;
+        transfer.parcels[1][member] = second;
+        is_wide = is_wide && has_wide_units(first) && has_wide_units(second);
+        has_seconds = has_seconds || second.bytes > 0;
+        bytes = MAX(bytes, MAX(first.bytes, second.bytes) * rows.capacity);
     }
     size_t block_bytes = (is_wide ? sizeof(uint4) : sizeof(uint32_t)) * THREADS * UNITS_A_THREAD;
-    Grid grid = {dim3(DIVIDE_UP(bytes, block_bytes), trade.team.count), THREADS, 0};
+    Grid grid = {dim3(DIVIDE_UP(bytes, block_bytes), trade.team.count, 1 + has_seconds), THREADS,
+                 0};
     auto *wide = sends ? send_kernel<uint4> : receive_kernel<uint4>;
     auto *narrow = sends ? send_kernel<uint32_t> : receive_kernel<uint32_t>;
     launch(gpu, is_wide ? wide : narrow, grid, wires, transfer);
@@ -153,9 +169,10 @@ void carry_by_nccl(CudaDevice *gpu, const AllToAll &trade, size_t rows)
     for (int member = 0; member < trade.team.count; member++) {
         int rank = trade.team.first + member;
         if (rank != wires.rank) {
-            trades[rank] = {box_half(wires, wires.to[rank], 1), rows * trade.sent[member].bytes,
-                            box_half(wires, wires.from[rank], 0),
-                            rows * trade.received[member].bytes};
+            size_t sent = trade.sent[member].bytes + trade.also_sent[member].bytes;
+            size_t received = trade.received[member].bytes + trade.also_received[member].bytes;
+            trades[rank] = {box_half(wires, wires.to[rank], 1), rows * sent,
+                            box_half(wires, wires.from[rank], 0), rows * received};
         }
     }
     nccl_trade(gpu->link->nccl, trades, gpu->stream, &gpu->failure);

@@ -24,6 +24,8 @@ __global__ void __launch_bounds__(THREADS)
     }
     int position = step_rows(step)[row].position;
     int page = step_row_pages(step, row)[position / PAGE_TOKENS];
+    int place = spread_place(&op.spread, position);
+    bool is_held = spread_holds(&op.spread, position);
     if (threadIdx.x < op.rope.width / 2) {
         turns[threadIdx.x] = rope_turn(op.rope, position, threadIdx.x);
     }
@@ -45,11 +47,10 @@ __global__ void __launch_bounds__(THREADS)
         uint4 rotated = rotator.apply(raw, !is_query, turns);
         if (present && is_query) {
             vector[octet] = rotated;
-        } else if (present) {
+        } else if (present && is_held) {
             uint4 *cached = op.window > 0 ? reinterpret_cast<uint4 *>(row_at(window_rows, row)) +
                                                 Cache::in_row(op, kv_head, side)
-                                          : Cache::vectors(op, page, kv_head, side) +
-                                                position % PAGE_TOKENS * Cache::chunks(side);
+                                          : Cache::held_vector(op, page, place, kv_head, side);
             Cache::store(cached + octet / Cache::CHUNK_OCTETS, octet, side == KEYS ? rotated : raw,
                          Cache::scale(op, side));
         }
@@ -103,10 +104,9 @@ bool check_latent(const AttentionOp &op, Error *error)
 
 bool check_shape(const AttentionOp &op, Error *error)
 {
-    if (is_spread(&op.spread)) {
-        return error_set(error, ERROR_INVALID,
-                         "GPUs cannot spread a cache over ranks: leave out "
-                         "--decode-context-parallel-size");
+    if (is_spread(&op.spread) &&
+        (attention_is_latent(op.shape) ? op.indexer.heads == 0 : op.window > 0)) {
+        return refuse("spreading a window, or a latent without an indexer", error);
     }
     if (op.indexer.heads > 0 && op.indexer.keys.shape.width != INDEX_WIDTH) {
         return error_set(error, ERROR_INVALID,
@@ -151,6 +151,16 @@ void attend_dense(CudaDevice *gpu, const AttentionOp &op)
     }
 }
 
+void attend_spread(CudaDevice *gpu, const AttentionOp &op)
+{
+    Scratch scratch = {gpu};
+    fill_cache(gpu, op, {}, gpu->pass.all);
+    if (op.indexer.heads > 0) {
+        pool_index_keys(gpu, op);
+    }
+    attend_as_team(&scratch, op, {});
+}
+
 } // namespace
 
 History describe_window(Scratch *scratch, const AttentionOp &op)
@@ -170,8 +180,8 @@ History describe_window(Scratch *scratch, const AttentionOp &op)
 void fill_cache(CudaDevice *gpu, const AttentionOp &op, const History &window, RowRange range)
 {
     with_cache(op, [&](auto cache) {
-        launch(gpu, cache_kernel<decltype(cache)>, {dim3(range.capacity), THREADS, 0}, op,
-               gpu->pass.step, range, window.rows);
+        launch(gpu, cache_kernel<decltype(cache)>, {dim3(range.capacity), THREADS, 0},
+               with_own_heads(gpu, op), gpu->pass.step, range, window.rows);
     });
 }
 
@@ -193,6 +203,8 @@ void cuda_attention(Device *device, const AttentionOp *described)
         attend_latent(gpu, op);
     } else if (op.stores_only) {
         store_only(gpu, op);
+    } else if (is_spread(&op.spread)) {
+        attend_spread(gpu, op);
     } else if (op.indexer.heads > 0) {
         attend_sparse(gpu, op);
     } else {

@@ -7,11 +7,13 @@
 #include "kernels/cuda/attention_cache.cuh"
 #include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/rope.cuh"
+#include "kernels/cuda/spread.cuh"
 
 enum {
     ATTENTION_WARPS = VECTOR_WARPS,
     ATTENTION_THREADS = VECTOR_THREADS,
     MMA_QUERIES = 16,
+    WEIGHT_COLUMNS = 8, /* after each head of a team's output: see leave_weight() */
 };
 
 void attend_generated(CudaDevice *gpu, const AttentionOp &op);
@@ -19,6 +21,17 @@ void attend_prompt(CudaDevice *gpu, const AttentionOp &op, const History &window
 void attend_hopper(CudaDevice *gpu, const AttentionOp &op);
 void attend_sparse(CudaDevice *gpu, const AttentionOp &op);
 void attend_latent(CudaDevice *gpu, const AttentionOp &op);
+
+/* attention_team.cu. The first gives the op as it is for storing, with only the queries that the
+ * rank's own rows have. The second does all that comes after storing. */
+AttentionOp with_own_heads(const CudaDevice *gpu, const AttentionOp &op);
+void attend_as_team(Scratch *scratch, const AttentionOp &op, const History &window);
+
+/* These attend with a team's queries to what the rank holds. */
+void attend_held_rows(Scratch scratch, const AttentionOp &team, const Slab &slab);
+void attend_held_tiles(CudaDevice *gpu, const AttentionOp &team, RowRange rows);
+void attend_held_latents(Scratch scratch, const AttentionOp &team, const Slab &slab,
+                         const History &window);
 
 /* A run of prompt rows may be longer than a window's ring. So its keys and values wait in scratch
  * memory, as the ring will have them, until all have attended. This has no width if the op has no
@@ -111,10 +124,33 @@ __device__ inline float2 output_gates(const AttentionOp &op, int row, int head, 
     return make_float2(sigmoid(gates.x), sigmoid(gates.y));
 }
 
-template <int WIDTH> /* of a value */
+template <int WIDTH, bool SPREAD = false> /* of a value */
 __device__ inline uint32_t *output_pair(const AttentionOp &op, int row, int head, int column)
 {
-    return reinterpret_cast<uint32_t *>(row_at<Bf16>(op.output, row) + head * WIDTH + column);
+    constexpr int STRIDE = SPREAD ? WIDTH + WEIGHT_COLUMNS : WIDTH;
+    return reinterpret_cast<uint32_t *>(row_at<Bf16>(op.output, row) + head * STRIDE + column);
+}
+
+/* In a team, a head's output is followed by a float: the total weight of the rank's keys, as a
+ * power of two. With no key that is -INFINITY, and the output may be anything. */
+template <int WIDTH>
+__device__ inline void leave_weight(const AttentionOp &team, int row, int head, float highest,
+                                    float total)
+{
+    *output_pair<WIDTH, true>(team, row, head, WIDTH) = __float_as_uint(highest + log2f(total));
+}
+
+/* Starts copying one side of up to 128 held positions. Lane i of each warp brings the i-th of their
+ * groups, as HeldGroups::find() gives it. */
+template <typename Cache, typename Destination>
+__device__ inline void fetch_held(const AttentionOp &op, Destination &&to, int lane_group,
+                                  int count, int kv_head, int side)
+{
+    to.gather(count, [&](unsigned key) {
+        unsigned group = __shfl_sync(ALL_LANES, lane_group, key / INDEX_GROUP);
+        int place = group % GROUPS_IN_PAGE * INDEX_GROUP + key % INDEX_GROUP;
+        return Cache::held_vector(op, group / GROUPS_IN_PAGE, place, kv_head, side);
+    });
 }
 
 /* One warp's attention for TILES * 16 queries, SPAN keys at a time, with the softmax kept running.
@@ -236,7 +272,7 @@ struct Flash {
     }
 };
 
-template <typename Cache, int WIDTH, int TILES>
+template <typename Cache, bool SPREAD = false, int WIDTH, int TILES>
 __device__ inline void store_queries(const AttentionOp &op,
                                      const Flash<WIDTH, TILES, PAGE_TOKENS> &flash, int head,
                                      int first_row, int end_row)
@@ -261,7 +297,10 @@ __device__ inline void store_queries(const AttentionOp &op,
         }
 #pragma unroll
         for (int chunk = 0; chunk < WIDTH / 8; chunk++) {
-            *output_pair<WIDTH>(op, row, head, 8 * chunk + 2 * quad_lane()) = pairs[chunk];
+            *output_pair<WIDTH, SPREAD>(op, row, head, 8 * chunk + 2 * quad_lane()) = pairs[chunk];
+        }
+        if (SPREAD && quad_lane() == 0) {
+            leave_weight<WIDTH>(op, row, head, flash.highest[tile][query], total);
         }
     }
 }

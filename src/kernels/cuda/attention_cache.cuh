@@ -85,6 +85,16 @@ struct KvCache {
                (kv_head * (KEY_CHUNKS + VALUE_CHUNKS) + side * KEY_CHUNKS) * PAGE_TOKENS;
     }
 
+    /* The vector at a place of a page's share, which a spread makes shorter. */
+    __device__ static uint4 *held_vector(const AttentionOp &op, int page, int place, int kv_head,
+                                         int side)
+    {
+        int held = spread_page_groups(&op.spread) * INDEX_GROUP;
+        return reinterpret_cast<uint4 *>(paged_log_page(op.cache, page)) +
+               ((kv_head * (KEY_CHUNKS + VALUE_CHUNKS) + side * KEY_CHUNKS) * held +
+                place * chunks(side));
+    }
+
     /* A vector's first chunk in a row of a window. */
     __device__ static int in_row(const AttentionOp &op, int kv_head, int side)
     {

@@ -241,13 +241,14 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<Cache::
 constexpr int MERGE_THREADS = 256;
 
 /* A block takes some heads of one row, and a thread two columns. Lane i weighs split i. */
-template <int QUERY_WIDTH, int WIDTH>
+template <int QUERY_WIDTH, int WIDTH, bool SPREAD>
 __global__ void __launch_bounds__(MERGE_THREADS, 4)
-    merge_kernel(const __grid_constant__ AttentionOp op, const Step *step, Partials partials)
+    merge_kernel(const __grid_constant__ AttentionOp op, const Step *step, Partials partials,
+                 Slab slab)
 {
     static_assert(int(SPLITS) == int(WARP));
     constexpr int BATCH = SPLITS / 2; /* loads that wait together */
-    int row = blockIdx.y;
+    int row = SPREAD ? slab.rows.first + blockIdx.y : blockIdx.y;
     int head = 2 * (blockIdx.x * blockDim.x + threadIdx.x) / WIDTH;
     int column = 2 * threadIdx.x % WIDTH;
     bool present = row < step->counts.generated_rows && head < op.shape.heads;
@@ -257,6 +258,9 @@ __global__ void __launch_bounds__(MERGE_THREADS, 4)
     wait_for_input();
     if (!present) {
         return;
+    }
+    if constexpr (SPREAD) {
+        used = splits_used(held_length(op, step, slab, row));
     }
     float2 scale =
         lane_index() < used ? partials.scales[first + lane_index()] : make_float2(-INFINITY, 0.0F);
@@ -284,8 +288,24 @@ __global__ void __launch_bounds__(MERGE_THREADS, 4)
         }
         load_batch(from + BATCH);
     }
-    *output_pair<WIDTH>(op, row, head, column) =
+    *output_pair<WIDTH, SPREAD>(op, row, head, column) =
         pack_pair(sum.x / total * gates.x, sum.y / total * gates.y);
+    if (SPREAD && column == 0) {
+        leave_weight<WIDTH>(op, row, head, highest, used > 0 ? total : 0.0F);
+    }
+}
+
+template <bool SPREAD>
+void launch_merge(CudaDevice *gpu, const AttentionOp &op, Partials partials, const Slab &slab)
+{
+    with_cache(op, [&](auto cache) {
+        constexpr int WIDTH = decltype(cache)::VALUE_WIDTH;
+        int rows = slab.rows.capacity;
+        int threads = rows > MMA_QUERIES ? MERGE_THREADS : WIDTH / 2;
+        dim3 blocks(DIVIDE_UP(op.shape.heads * WIDTH / 2, threads), rows);
+        launch(gpu, merge_kernel<decltype(cache)::WIDTH, WIDTH, SPREAD>, {blocks, threads, 0}, op,
+               gpu->pass.step, partials, slab);
+    });
 }
 
 } // namespace
@@ -311,14 +331,13 @@ dim3 split_blocks(CudaDevice *gpu, const AttentionOp &op)
 
 void merge_splits(CudaDevice *gpu, const AttentionOp &op, Partials partials)
 {
-    with_cache(op, [&](auto cache) {
-        constexpr int WIDTH = decltype(cache)::VALUE_WIDTH;
-        int rows = gpu->pass.generated.capacity;
-        int threads = rows > MMA_QUERIES ? MERGE_THREADS : WIDTH / 2;
-        dim3 blocks(DIVIDE_UP(op.shape.heads * WIDTH / 2, threads), rows);
-        launch(gpu, merge_kernel<decltype(cache)::WIDTH, WIDTH>, {blocks, threads, 0}, op,
-               gpu->pass.step, partials);
-    });
+    launch_merge<false>(gpu, op, partials, {gpu->pass.generated});
+}
+
+void merge_held_splits(CudaDevice *gpu, const AttentionOp &team, Partials partials,
+                       const Slab &slab)
+{
+    launch_merge<true>(gpu, team, partials, slab);
 }
 
 void attend_generated(CudaDevice *gpu, const AttentionOp &op)

@@ -34,6 +34,8 @@ __device__ inline int splits_used(int length)
 Partials take_partials(Scratch *scratch, const AttentionOp &op);
 dim3 split_blocks(CudaDevice *gpu, const AttentionOp &op);
 void merge_splits(CudaDevice *gpu, const AttentionOp &op, Partials partials);
+void merge_held_splits(CudaDevice *gpu, const AttentionOp &team, Partials partials,
+                       const Slab &slab);
 
 static inline int head_sets(const AttentionOp &op)
 {
@@ -218,6 +220,7 @@ struct RowAttention {
     }
 
     /* Does the whole row, as split 0 of 1, after start_whole(). */
+    template <bool SPREAD = false>
     __device__ void run_whole()
     {
         attend(0);
@@ -229,7 +232,11 @@ struct RowAttention {
                 sum.values[i] = sum.values[i] / total * gates.x;
                 sum.values[i + 1] = sum.values[i + 1] / total * gates.y;
             }
-            *reinterpret_cast<uint4 *>(output_pair<WIDTH>(op, row, head, column)) = pack_octet(sum);
+            *reinterpret_cast<uint4 *>(output_pair<WIDTH, SPREAD>(op, row, head, column)) =
+                pack_octet(sum);
+            if (SPREAD && column == 0) {
+                leave_weight<WIDTH>(op, row, head, scale.x, total);
+            }
         });
     }
 };

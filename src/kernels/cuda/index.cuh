@@ -18,3 +18,17 @@ void pool_index_keys(CudaDevice *gpu, const AttentionOp &op);
 /* Once queries and keys are ready, returns [row][CHOICES_A_ROW]: the groups that each row of the
  * step attends to, in the order of their positions, each as page * PAGE_GROUPS + its place. */
 const int32_t *choose_groups(Scratch *scratch, const AttentionOp &op);
+
+/* With a spread, the choice is made in two stages. A nominee is its score's bits above the
+ * complement of its group's number, so that the larger one wins; 0 stands for none. */
+struct Election {
+    uint64_t *own_nominees; /* [row][budget], in the order of their positions */
+    int32_t *choices;       /* these two are as in a Slab */
+    int32_t *counts;
+};
+
+/* The first nominates for all rows. The second takes [row][member][budget] for some, and fills in
+ * their choices and counts. */
+Election nominate_groups(Scratch *scratch, const AttentionOp &op);
+void elect_groups(CudaDevice *gpu, const AttentionOp &op, const Election &election, RowRange rows,
+                  const uint64_t *nominees);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/index.cuh"
+#include "kernels/cuda/spread.cuh"
 
 enum {
     KEY_CHUNKS = INDEX_WIDTH / 8,
@@ -17,6 +18,8 @@ struct Index {
     size_t score_stride;
     int32_t *choices;
     int first_generated; /* of a slab of generated rows */
+    Spread spread;
+    uint64_t *nominees; /* with a spread, in place of the choices */
 };
 
 /* index_weighted.cu */
@@ -53,19 +56,68 @@ __device__ inline uint4 *pooled_key(const Index &index, int page, int group)
            group * KEY_CHUNKS;
 }
 
+/* Where a sequence's keys are. With a spread, a "page" is the next 16 groups that the rank holds.
+ * A Place is looked up well before its keys are loaded. */
+template <bool SPREAD>
+struct KeyPages {
+    using Place = int;
+    const int32_t *pages;
+    int count;
+
+    __device__ KeyPages(const Index &index, const PromptTile &tile, int positions)
+        : pages(pages_of(index, tile)), count(DIVIDE_UP(positions / INDEX_GROUP, PAGE_GROUPS))
+    {
+    }
+
+    __device__ Place find(int page) const
+    {
+        return pages[page];
+    }
+};
+
+template <>
+struct KeyPages<true> {
+    using Place = int2; /* the quad's group, and the one 8 further on */
+    HeldGroups groups;
+    int count;
+
+    __device__ KeyPages(const Index &index, const PromptTile &tile, int positions)
+        : groups(index.spread, pages_of(index, tile), positions),
+          count(DIVIDE_UP(spread_count_held(&index.spread, positions) / INDEX_GROUP, PAGE_GROUPS))
+    {
+    }
+
+    __device__ Place find(int page) const
+    {
+        int first = page * PAGE_GROUPS + quad_index();
+        return {groups.find(first), groups.find(first + 8)};
+    }
+};
+
 /* A page's keys, as an MMA's rows. They go straight to registers: as with weights, the two operands
  * need only agree on the order of the columns. */
 struct PageKeys {
     uint4 low[LANE_CHUNKS];
     uint4 high[LANE_CHUNKS];
 
-    __device__ PageKeys(const Index &index, int page)
+    __device__ PageKeys(const uint4 *low_key, const uint4 *high_key)
     {
 #pragma unroll
         for (int i = 0; i < LANE_CHUNKS; i++) {
-            low[i] = pooled_key(index, page, quad_index())[4 * i + quad_lane()];
-            high[i] = pooled_key(index, page, quad_index() + 8)[4 * i + quad_lane()];
+            low[i] = low_key[4 * i + quad_lane()];
+            high[i] = high_key[4 * i + quad_lane()];
         }
+    }
+
+    __device__ PageKeys(const Index &index, int page)
+        : PageKeys(pooled_key(index, page, quad_index()), pooled_key(index, page, quad_index() + 8))
+    {
+    }
+
+    __device__ PageKeys(const Index &index, int2 groups)
+        : PageKeys(pooled_key(index, groups.x / PAGE_GROUPS, groups.x % PAGE_GROUPS),
+                   pooled_key(index, groups.y / PAGE_GROUPS, groups.y % PAGE_GROUPS))
+    {
     }
 
     /* By eight queries, of which each quad has one. */

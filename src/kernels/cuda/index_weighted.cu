@@ -61,7 +61,7 @@ struct Heads {
 };
 
 /* The grid is (walkers, tiles, eighths of a prompt tile). */
-template <int EIGHTS>
+template <int EIGHTS, bool SPREAD>
 __global__ void __launch_bounds__(WARPS *WARP, 1)
     score_kernel(const __grid_constant__ Index index, const PromptTile *tiles)
 {
@@ -70,14 +70,14 @@ __global__ void __launch_bounds__(WARPS *WARP, 1)
     int walker = tiles ? blockIdx.x : warp_index() * gridDim.x + blockIdx.x;
     int walkers = tiles ? gridDim.x : gridDim.x * WARPS;
     int groups = (tile.position + member + 1) / INDEX_GROUP;
-    int page_count = DIVIDE_UP(groups, PAGE_GROUPS);
+    KeyPages<SPREAD> pages(index, tile, tile.position + member + 1);
+    int page_count = pages.count;
     if (member >= tile.count || groups <= index.indexer.budget || walker >= page_count) {
         wait_for_input();
         return;
     }
-    const int32_t *pages = pages_of(index, tile);
-    int first = pages[walker];
-    int next = pages[min(walker + walkers, page_count - 1)];
+    auto first = pages.find(walker);
+    auto next = pages.find(min(walker + walkers, page_count - 1));
     wait_for_input();
 
     PageKeys keys(index, first);
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 1)
         PageKeys current = keys;
         if (page + walkers < page_count) {
             keys = PageKeys(index, next);
-            next = pages[min(page + 2 * walkers, page_count - 1)];
+            next = pages.find(min(page + 2 * walkers, page_count - 1));
         }
         float2 pair = heads.score(current);
         if (quad_lane() < 2) {
@@ -97,6 +97,13 @@ __global__ void __launch_bounds__(WARPS *WARP, 1)
     }
 }
 
+template <bool SPREAD>
+auto kernel_for(int heads)
+{
+    return heads <= INDEX_MAX_HEADS / 2 ? score_kernel<INDEX_MAX_HEADS / 16, SPREAD>
+                                        : score_kernel<INDEX_MAX_HEADS / 8, SPREAD>;
+}
+
 } // namespace
 
 void score_weighted(CudaDevice *gpu, const Index &index, const PromptTile *tiles, int count)
@@ -104,7 +111,7 @@ void score_weighted(CudaDevice *gpu, const Index &index, const PromptTile *tiles
     constexpr int FEWEST_WALKERS = 4;
     int eighths = tiles ? PAGE_TOKENS / WARPS : 1;
     dim3 blocks(MAX(FEWEST_WALKERS, gpu->multiprocessors / (count * eighths)), count, eighths);
-    auto kernel = index.indexer.heads <= INDEX_MAX_HEADS / 2 ? score_kernel<INDEX_MAX_HEADS / 16>
-                                                             : score_kernel<INDEX_MAX_HEADS / 8>;
+    int heads = index.indexer.heads;
+    auto kernel = is_spread(&index.spread) ? kernel_for<true>(heads) : kernel_for<false>(heads);
     launch(gpu, kernel, {blocks, WARPS * WARP, 0}, index, tiles);
 }

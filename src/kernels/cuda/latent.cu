@@ -53,6 +53,7 @@ struct Shared {
 };
 
 /* Brings a stretch of a row's list into the stages. A warp copies whole latents. */
+template <bool SPREAD>
 struct Feed {
     static constexpr int WARP_LATENTS = SPAN / WARPS;
     const AttentionOp &op;
@@ -66,7 +67,7 @@ struct Feed {
     {
         int key = keys.first + min(span * SPAN + static_cast<int>(threadIdx.x), keys.count - 1);
         shared.latents[threadIdx.x] =
-            static_cast<const uint4 *>(find_latent(op, reading, row, key));
+            static_cast<const uint4 *>(find_latent<SPREAD>(op, reading, row, key));
     }
 
     /* A lane's 16 codes land in the place of one of their two octets, and are widened there. Which
@@ -141,6 +142,7 @@ struct Feed {
 };
 
 /* One warp's 16 heads and 256 columns. */
+template <bool SPREAD>
 struct Attender {
     static constexpr int CHUNKS = HALF / 8;
     const AttentionOp &op;
@@ -226,7 +228,7 @@ struct Attender {
         flash.accumulate(latents, 0, op.softmax_scale * latent_scale(op));
     }
 
-    __device__ void attend(const Feed &feed)
+    __device__ void attend(const Feed<SPREAD> &feed)
     {
         flash.reset();
         for (int span = 0; span * SPAN < feed.keys.count; span++) {
@@ -275,6 +277,9 @@ struct Attender {
         float sink = sink_score(op, heads.first + min(head, heads.count - 1));
         float total = flash.total(0, query) + fast_exp2(sink - flash.highest[0][query]);
         float scale = latent_scale(op) / total;
+        if (SPREAD && head < heads.count && half() == 0 && quad_lane() == 0) {
+            leave_weight<LATENT_WIDTH>(op, row, heads.first + head, flash.highest[0][query], total);
+        }
 #pragma unroll
         for (int chunk = 0; chunk < CHUNKS; chunk++) {
             const float *sum = &flash.sums[0][chunk][2 * query];
@@ -297,20 +302,39 @@ struct Attender {
 #pragma unroll 4
         for (int head = first_head(); head < min(first_head() + MMA_QUERIES, heads.count); head++) {
             int column = half() * HALF + 8 * lane_index();
-            uint32_t *to = output_pair<LATENT_WIDTH>(op, row, heads.first + head, column);
+            uint32_t *to = output_pair<LATENT_WIDTH, SPREAD>(op, row, heads.first + head, column);
             *reinterpret_cast<uint4 *>(to) = *staged.at(head % SPAN, lane_index());
         }
     }
 };
 
+/* With a spread, this waits for the input. */
+template <bool SPREAD>
+__device__ int find_length(const AttentionOp &op, const Reading &reading, int row)
+{
+    if constexpr (SPREAD) {
+        wait_for_input();
+        return count_held_latents(op, reading, row);
+    } else {
+        return count_latents(op, reading.step, row);
+    }
+}
+
 /* The grid is (rows, splits, sets of heads). */
+template <bool SPREAD>
 __global__ void __launch_bounds__(THREADS, 1)
     attend_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ Reading reading)
 {
     extern __shared__ uint4 shared_memory[];
     auto &shared = *reinterpret_cast<Shared *>(shared_memory);
     int row = reading.range.first + blockIdx.x;
-    int length = row < *reading.range.end ? count_latents(op, reading.step, row) : 0;
+    bool present = row < *reading.range.end;
+    int length = present ? find_length<SPREAD>(op, reading, row) : 0;
+    int first_head = blockIdx.z * reading.block_heads;
+    Extent heads = {first_head, min(reading.block_heads, op.shape.heads - first_head)};
+    if (SPREAD && present && length == 0 && reading.splits == 0 && threadIdx.x < heads.count) {
+        leave_weight<LATENT_WIDTH>(op, row, heads.first + threadIdx.x, 0.0F, 0.0F);
+    }
     int stretch = reading.splits > 0 ? split_length(length) : length;
     int first_key = blockIdx.y * stretch;
     if (first_key >= length) {
@@ -321,10 +345,8 @@ __global__ void __launch_bounds__(THREADS, 1)
         int position = step_rows(reading.step)[row].position;
         shared.turns[threadIdx.x] = trailing_turn(op.rope, -position, 2 * threadIdx.x);
     }
-    int first_head = blockIdx.z * reading.block_heads;
-    Feed feed = {op, reading, shared, row, {first_key, min(stretch, length - first_key)}};
-    Attender attender = {
-        op, shared, row, {first_head, min(reading.block_heads, op.shape.heads - first_head)}};
+    Feed<SPREAD> feed = {op, reading, shared, row, {first_key, min(stretch, length - first_key)}};
+    Attender<SPREAD> attender = {op, shared, row, heads};
     wait_for_input();
 
     attender.fetch_queries();
@@ -347,6 +369,7 @@ __global__ void __launch_bounds__(THREADS, 1)
 constexpr int MERGE_THREADS = LATENT_WIDTH / 4;
 
 /* The grid is (rows, heads), and a thread takes four columns. Lane i weighs split i. */
+template <bool SPREAD>
 __global__ void __launch_bounds__(MERGE_THREADS)
     merge_kernel(const __grid_constant__ AttentionOp op, const __grid_constant__ Reading reading)
 {
@@ -357,11 +380,11 @@ __global__ void __launch_bounds__(MERGE_THREADS)
     }
     int head = blockIdx.y;
     int column = 4 * threadIdx.x;
-    int length = count_latents(op, reading.step, row);
-    int used = DIVIDE_UP(length, split_length(length));
     size_t first = first_partial(op, reading, row, head);
     float sink = sink_score(op, head);
     QuartetTurns turns(op.rope, -step_rows(reading.step)[row].position);
+    int length = find_length<SPREAD>(op, reading, row);
+    int used = DIVIDE_UP(length, split_length(length));
     wait_for_input();
 
     const Partials &partials = reading.partials;
@@ -389,7 +412,11 @@ __global__ void __launch_bounds__(MERGE_THREADS)
     if (column >= LATENT_WIDTH - PART_WIDTH) {
         turns.apply(sum);
     }
-    store_quartet(row_at<Bf16>(op.output, row) + head * LATENT_WIDTH + column, sum);
+    store_quartet(
+        reinterpret_cast<Bf16 *>(output_pair<LATENT_WIDTH, SPREAD>(op, row, head, column)), sum);
+    if (SPREAD && column == 0) {
+        leave_weight<LATENT_WIDTH>(op, row, head, highest, used > 0 ? total : 0.0F);
+    }
 }
 
 /* ---- Launching ---- */
@@ -419,22 +446,24 @@ void attend_range(CudaDevice *gpu, const AttentionOp &op, Reading reading)
             break;
         }
     }
-    launch(gpu, attend_kernel, {blocks, THREADS, sizeof(Shared)}, op, reading);
+    bool spread = is_spread(&op.spread);
+    launch(gpu, spread ? attend_kernel<true> : attend_kernel<false>,
+           {blocks, THREADS, sizeof(Shared)}, op, reading);
     if (reading.splits > 0) {
-        launch(gpu, merge_kernel, {dim3(blocks.x, op.shape.heads), MERGE_THREADS, 0}, op, reading);
+        launch(gpu, spread ? merge_kernel<true> : merge_kernel<false>,
+               {dim3(blocks.x, op.shape.heads), MERGE_THREADS, 0}, op, reading);
     }
 }
 
-void attend_generated_rows(Scratch *scratch, const AttentionOp &op, Reading reading)
+void attend_generated_rows(Scratch *scratch, const AttentionOp &op, Reading reading, RowRange all)
 {
-    RowRange all = scratch->gpu->pass.generated;
     reading.splits = most_splits(op);
     int slab = reading.splits > 0 ? MIN(all.capacity, SLAB_ROWS) : all.capacity;
     size_t partials = static_cast<size_t>(slab) * op.shape.heads * reading.splits;
     reading.partials.sums = scratch->take<float>(partials * LATENT_WIDTH);
     reading.partials.scales = scratch->take<float2>(partials);
     for (int first = 0; first < all.capacity; first += slab) {
-        reading.range = {first, MIN(slab, all.capacity - first), all.end, false};
+        reading.range = {all.first + first, MIN(slab, all.capacity - first), all.end, false};
         attend_range(scratch->gpu, op, reading);
     }
 }
@@ -446,7 +475,7 @@ void attend_all_rows(Scratch *scratch, const AttentionOp &op, const History &win
     if (op.indexer.heads > 0) {
         reading.choices = choose_groups(scratch, op);
     }
-    attend_generated_rows(scratch, op, reading);
+    attend_generated_rows(scratch, op, reading, pass.generated);
     if (pass.prompt.capacity > 0) {
         attend_range(scratch->gpu, op, reading);
     }
@@ -454,15 +483,27 @@ void attend_all_rows(Scratch *scratch, const AttentionOp &op, const History &win
 
 } // namespace
 
+void attend_held_latents(Scratch scratch, const AttentionOp &team, const Slab &slab,
+                         const History &window)
+{
+    Reading reading = {scratch.gpu->pass.step, slab.rows, window, slab.choices};
+    reading.counts = slab.counts;
+    if (slab.rows.prompt) {
+        attend_range(scratch.gpu, team, reading);
+    } else {
+        attend_generated_rows(&scratch, team, reading, slab.rows);
+    }
+}
+
 void attend_latent(CudaDevice *gpu, const AttentionOp &op)
 {
     Scratch scratch = {gpu};
     History window = describe_window(&scratch, op);
     PoolHistories pooled = pool_histories(op.pooled);
     PoolHistories keys = pool_histories(op.indexer.keys);
-    store_latents(gpu, op, {window, pooled, keys});
+    store_latents(gpu, with_own_heads(gpu, op), {window, pooled, keys});
     if (!op.stores_only) {
-        attend_all_rows(&scratch, op, window);
+        (is_spread(&op.spread) ? attend_as_team : attend_all_rows)(&scratch, op, window);
     }
     if (gpu->pass.prompt.capacity > 0) {
         remember_rows(gpu, {{window, pooled.values, pooled.gates, keys.values, keys.gates}},

@@ -52,7 +52,7 @@ __device__ void keep_latent(const Site &site)
     Lookback window(site.histories.window, site.step, site.row);
     void *to = row_at(site.histories.window.rows, site.row);
     if (op.window == 0) {
-        to = pooled_row(op.cache, step_row_pages(site.step, site.row), site.position, 1,
+        to = pooled_row(op.cache, op.spread, step_row_pages(site.step, site.row), site.position, 1,
                         latent_bytes(op));
     }
     wait_for_input();
@@ -74,9 +74,14 @@ __device__ void remember_generated(const Site &site, const PoolHistories &histor
     }
 }
 
+__device__ bool is_held(const Site &site)
+{
+    return spread_holds(&site.op.spread, site.position);
+}
+
 __device__ bool ends_group(const Site &site, const Pooler &pool)
 {
-    return pool.shape.ratio > 0 && (site.position + 1) % pool.shape.ratio == 0;
+    return pool.shape.ratio > 0 && (site.position + 1) % pool.shape.ratio == 0 && is_held(site);
 }
 
 /* Each warp pools a part, and the first one finishes the row. */
@@ -88,8 +93,8 @@ __device__ void pool_latents(const Site &site)
     WarpPooler pooler(op.pooled, site.histories.pooled, site.step, site.row);
     WarpNorm<LATENT_WIDTH> norm(op.pooled.norm);
     QuartetTurns turns(op.rope, site.position + 1 - ratio);
-    char *to = pooled_row(op.pooled.rows, step_row_pages(site.step, site.row), site.position, ratio,
-                          latent_bytes(op));
+    char *to = pooled_row(op.pooled.rows, op.spread, step_row_pages(site.step, site.row),
+                          site.position, ratio, latent_bytes(op));
     wait_for_input();
     store_quartet(means + Latent::column(warp_index()), pooler.mean_of_part(warp_index()));
     __syncthreads();
@@ -107,8 +112,8 @@ __device__ void pool_index_key(const Site &site)
     WarpPooler pooler(keys, site.histories.index_keys, site.step, site.row);
     WarpNorm<INDEX_WIDTH> norm(keys.norm);
     QuartetTurns turns(site.op.rope, site.position + 1 - INDEX_GROUP);
-    char *to = pooled_row(keys.rows, step_row_pages(site.step, site.row), site.position,
-                          INDEX_GROUP, INDEX_WIDTH * sizeof(Bf16));
+    char *to = pooled_row(keys.rows, site.op.spread, step_row_pages(site.step, site.row),
+                          site.position, INDEX_GROUP, INDEX_WIDTH * sizeof(Bf16));
     wait_for_input();
     WarpVector<INDEX_WIDTH> key = {{pooler.mean_of_part(0)}};
     norm.apply(key);
@@ -158,7 +163,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 4)
     int job = blockIdx.y;
     if (job >= JOB_QUERIES) {
         rotate_queries(site);
-    } else if (job == JOB_LATENT && warp_index() == 0) {
+    } else if (job == JOB_LATENT && warp_index() == 0 && (op.window > 0 || is_held(site))) {
         keep_latent(site);
     } else if (job == JOB_POOLED_ROW && ends_group(site, op.pooled)) {
         pool_latents(site);

@@ -125,6 +125,9 @@ struct AllToAll {
      * received parcel overlaps a sent one. */
     Parcel sent[MAX_RANKS];
     Parcel received[MAX_RANKS];
+    /* Second parcels, which go in the same rounds, and count towards `most_bytes`. */
+    Parcel also_sent[MAX_RANKS];
+    Parcel also_received[MAX_RANKS];
 };
 
 /* Gives each member of a team its parcel from each. All members call it at the same place in their

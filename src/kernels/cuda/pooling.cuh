@@ -29,11 +29,12 @@ static inline PoolHistories pool_histories(const Pooler &pool)
     return histories;
 }
 
-/* Of a group that ends at this position. */
-__device__ inline char *pooled_row(PagedLog log, const int32_t *pages, int last, int ratio,
-                                   int bytes)
+/* Of a group that ends at this position, if the rank holds that. */
+__device__ inline char *pooled_row(PagedLog log, const Spread &spread, const int32_t *pages,
+                                   int last, int ratio, int bytes)
 {
-    return paged_log_page(log, pages[last / PAGE_TOKENS]) + last % PAGE_TOKENS / ratio * bytes;
+    return paged_log_page(log, pages[last / PAGE_TOKENS]) +
+           spread_place(&spread, last) / ratio * bytes;
 }
 
 struct RunningMean {
