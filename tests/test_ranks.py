@@ -247,6 +247,26 @@ def test_a_request_has_the_same_bits_alone_and_among_31_others(serve, model, fam
     assert len({choice["text"] for choice in alone}) > 24
 
 
+@ON_GPU
+@pytest.mark.parametrize(
+    ("family", "heads"),
+    [
+        ("llama", {"num_attention_heads": 128, "num_key_value_heads": 1, "head_dim": 256}),
+        ("deepseek_v4", {"num_attention_heads": 64}),
+    ],
+)
+def test_a_spread_step_has_the_same_bits_in_slabs(serve, tiny_model, family, heads, device):
+    """With so many heads, a team takes 512 rows at a time."""
+    flags = [*on(device), "-tp", 2, "-dcp", 2, "--max-model-len", 1024, "--max-num-seqs", 1]
+    folder = tiny_model(family, **heads)
+    whole, in_chunks = (
+        scored(serve, folder, *flags, "--max-num-batched-tokens", rows, prompt=PROMPT * 5)
+        for rows in (1024, 256)
+    )
+    assert whole.tokens == in_chunks.tokens
+    assert np.array_equal(whole.logprobs, in_chunks.logprobs)
+
+
 def turn(server, prompt, **fields):
     """How much of the prompt was cached, and the answer."""
     body = server.complete(prompt, max_tokens=4, seed=1, logprobs=1, ignore_eos=True, **fields)
