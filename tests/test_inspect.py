@@ -424,7 +424,7 @@ def write_shape(folder, shape, settings):
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize(
     ("shape", "ranks", "team"),
-    [*((shape, 1, 1) for shape in CUT_SHAPES), ("glm-flash-32-layers", 2, 1)],
+    [*((shape, 1, 1) for shape in CUT_SHAPES), ("glm-flash-32-layers", 2, 2)],
 )
 def test_a_gpu_plan_is_what_a_start_allocates(
     inspect, build_dir, tmp_path, device, shape, ranks, team
