@@ -288,23 +288,23 @@ def test_a_missing_tensor_is_named_as_its_maker_would(serve, tmp_path):
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize(
-    ("published", "settings", "answer_tokens"),
+    ("published", "settings", "lengths"),
     [
-        (gpt_oss_in_mxfp4, {"num_experts_per_tok": 6}, 30),
-        (mimo_as_published, {"num_experts_per_tok": 8}, 30),
-        (glm_as_published, {}, 300),
-        (deepseek_as_published, {}, 300),
+        (gpt_oss_in_mxfp4, {"num_experts_per_tok": 6}, (140, 30)),
+        (mimo_as_published, {"num_experts_per_tok": 8}, (140, 30)),
+        (glm_as_published, {}, (140, 300)),
+        (deepseek_as_published, {}, (301, 400)),
     ],
     ids=["gpt_oss", "mimo", "glm", "deepseek"],
 )
 def test_a_gpu_agrees_in_the_published_formats(
-    serve, tmp_path, published, settings, answer_tokens, device
+    serve, tmp_path, published, settings, lengths, device
 ):
     """Near ties call for a long answer. With no indexer, choosing every expert leaves none."""
     stored, plain = (Checkpoint(model.config | settings, model.tensors) for model in published())
     flags = ["--device", device, "--max-num-seqs", 1, "--max-model-len", 1024, "--no-speculation"]
     server = serve(stored.write(tmp_path / "stored"), *flags, "--kv-cache-memory-bytes", 2**25)
-    scored = score(server, PROMPT, answer_tokens)
+    scored = score(server, prompt_with_ends(lengths[0]), lengths[1])
     check_within_rounding(load_oracle(plain.write(tmp_path / "oracle")), scored, to_bf16)
 
 
