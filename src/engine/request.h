@@ -49,10 +49,20 @@ struct Guide {
     int (*foresee)(Guide *guide, const int32_t *drafts, int count, uint32_t *masks);
 };
 
+typedef struct PromptImage PromptImage;
+
+/* From `position` on, the prompt has the model's image token once for each of the image's. */
+typedef struct {
+    size_t position;
+    PromptImage *image; /* has passed sight_vet(); the engine takes a reference of its own */
+} RequestImage;
+
 /* Start from request_new(), as a zeroed Request is not valid. The arrays are borrowed. */
 typedef struct {
     const int32_t *prompt;
     size_t prompt_length;
+    const RequestImage *images; /* in the prompt's order */
+    size_t image_count;
     int max_tokens;  /* or REQUEST_NO_MAX_TOKENS; 0 only reads the prompt, for scoring */
     int min_tokens;  /* tokens that would stop the answer are banned until it has this many */
     bool ignore_eos; /* the model's end tokens do not stop the answer; stop_token_ids still do */

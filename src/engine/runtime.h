@@ -3,6 +3,7 @@
 #pragma once
 
 #include "engine/engine.h"
+#include "engine/sight.h"
 #include "model/model.h"
 #include "text/chat/chat.h"
 
@@ -47,6 +48,7 @@ typedef struct {
     double prefill_compute_share;
     int max_num_prefill_tokens_per_step;
     int max_parallel_prefills;
+    int max_image_pixels;       /* a larger image is shrunk; the default is the image processor's */
     size_t cache_ram;           /* RUNTIME_NO_CACHE_RAM for none */
     const char *cache_ram_flag; /* that gave it, for errors; NULL for --cache-ram */
     const char *cache_dir;
@@ -54,6 +56,7 @@ typedef struct {
     const char *cache_writes; /* always or on-evict */
     bool no_prefix_caching;
     bool no_speculation;
+    bool language_model_only;
     bool embeddings_on_host;
     bool portable_kernels;
     bool share_gpu;
@@ -78,6 +81,7 @@ typedef struct Runtime {
     char *folder;
     char *drafter_folder; /* NULL unless a drafter is apart from the model */
     Speculation speculation;
+    Sight sight;
     int max_model_len;
     int max_num_seqs;
     int max_num_batched_tokens;

@@ -229,6 +229,7 @@ static Runtime *try_opening(const RuntimeOptions *options, bool *blames_drafter,
     };
     Runtime *runtime = memory_new(1, sizeof *runtime);
     whole.runtime = runtime;
+    runtime->sight = (Sight){.why_not = "this model has no vision tower"};
     runtime->replica_count = settings_replicas(options);
     runtime->others = memory_new(runtime->replica_count - 1, sizeof *runtime->others);
     runtime->logs = memory_new(runtime->replica_count, sizeof *runtime->logs);
