@@ -5,7 +5,7 @@ from typing import Any
 
 from common import run_for_json
 from speed_result import Result, Setup
-from speed_rows import Decode, DecodeBandwidth, Prefill, PrefillRate, RankShare, Work
+from speed_rows import Decode, DecodeBandwidth, DraftStep, Prefill, PrefillRate, RankShare, Work
 
 ROUTING_TOLERANCE = 0.1
 # Assumed for PCIe 5 x16: a write's way from one card to another, and the rate of each direction.
@@ -17,6 +17,8 @@ def decode_result(work: Decode, case: dict[str, Any]) -> Result:
     rate, share = case["tokens_per_second"], 100 * case["bandwidth_share"]
     if isinstance(work, DecodeBandwidth):
         result = Result(share, [f"{rate:,.0f} tok/s"])
+    elif isinstance(work, DraftStep):
+        result = Result(1e3 * case["step_seconds"], [f"{case['drafts_per_step']:.1f} drafts"])
     else:
         result = Result(rate, [f"{share:.0f}% of read bandwidth"])
     if "experts_per_layer" in case:

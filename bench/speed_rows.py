@@ -45,6 +45,17 @@ class RankShare(Decode):
 
 
 @dataclass(frozen=True)
+class DraftStep(Decode):
+    """Random weights accept nothing, so this is only the cost. Its group has the flags."""
+
+    unit = "ms"
+    less_is_better = True
+
+    def __str__(self) -> str:
+        return "1 stream, a step with 3 drafts"
+
+
+@dataclass(frozen=True)
 class Prefill(Work):
     tokens: int
 
@@ -272,6 +283,8 @@ MXFP4 = twins(MOE, NVFP4.rows, "mxfp4", 1, *stored_as("MXFP4"))
 HYBRID_PREFILL = Row("hybrid-32k", Prefill(32 * K), 45_000)
 FLASH_PREFILL = Row("flash-32k", Prefill(32 * K), 18_000)
 FLASH_RANK = Row("flash-1-rank", RankShare(1), 1 / 0.65, share_of="flash-1")
+FLASH_IN_VAIN = Row("flash-1-in-vain", Decode(1, tokens=512), 0.95, share_of="flash-1")
+MTP_PINNED = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False}
 HTTP = [
     Row("http-1", HttpStream(), 0.95, share_of="moe-1"),
     Row("http-256", HttpLoad(streams=256, prompt=1_000, tokens=1_000), 9_000),
@@ -301,6 +314,8 @@ TABLE = [
     Group(HYBRID_AGENTS, [Row("agents-gap", HttpGap(), 100)], flags=AGENTS_FLAGS),
     Group(FLASH, [Row("flash-1", Decode(1), 230), FLASH_PREFILL]),
     portable(FLASH, FLASH_PREFILL),
+    Group(FLASH, [Row("flash-1-drafts", DraftStep(1), 7)], flags=("-sc", json.dumps(MTP_PINNED))),
+    Group(FLASH, [FLASH_IN_VAIN], flags=("-sc.method", "mtp")),
     Group(FLASH, [FLASH_RANK], flags=("-tp", "2", "--rank-alone")),
     Group(FLASH, [Row("flash-1-128k", Decode(1, 128 * K), 185)], once=True),
     family("gpt-oss", GPT_OSS, 50, Attention(18, 64 * 128), Attention(18, 64 * 128, 128)),

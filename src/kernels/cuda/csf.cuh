@@ -161,7 +161,7 @@ struct BandScales<LAYOUT, true> {
         if (place == 0) {
             scales = header.template decode<EAGER>(bases, spares);
         }
-        tile.scales = __byte_perm(scales.x, scales.y, 0x10 + 0x22 * place);
+        tile.scales = (place < 2 ? scales.x : scales.y) >> (place % 2 * 16);
     }
 
     /* To start at any tile. */

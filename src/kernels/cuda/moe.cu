@@ -1,6 +1,7 @@
-/* The routed mixture of experts. For each type of row: the norm, the router's product, the shared
- * expert, routing, the two products of the experts, which keep a BF16 row for each pair, and the
- * weighted sum. With a narrowing, each of those two products has a kernel before it that rounds. */
+/* The routed mixture of experts. For each type of row: the norm, the router's product and
+ * routing, with the shared expert beside them, the two products of the experts, which keep a BF16
+ * row for each pair, and the weighted sum. With a narrowing, each of those two products has a
+ * kernel before it that rounds. */
 #include "kernels/cuda/single.cuh"
 
 namespace
@@ -82,18 +83,19 @@ const Bf16 *run_experts(Scratch *scratch, const MoeOp *op, const Routing &routin
     return static_cast<const Bf16 *>(down.output.rows.data);
 }
 
-/* Returns the shared expert's output. */
-const Bf16 *run_shared_expert(Scratch *scratch, const MoeOp *op, const Bf16 *input, RowRange range)
+/* One of the shared expert's products. Each runs beside a step of the routing, which leaves most of
+ * the GPU idle. */
+const Bf16 *multiply_shared(Scratch *scratch, const Matrix *matrix, const Bf16 *input,
+                            RowRange range)
 {
-    const void *rows = input;
-    const Matrix *matrices[] = {op->shared_gate_up, op->shared_down};
-    for (const Matrix *matrix : matrices) {
-        Product product =
-            product_into(scratch, matrix, rows, range.first + range.capacity, FORMAT_BF16);
-        multiply_rows(scratch->gpu, product, range);
-        rows = product.output.rows.data;
+    if (!matrix) {
+        return nullptr;
     }
-    return static_cast<const Bf16 *>(rows);
+    Product product =
+        product_into(scratch, matrix, input, range.first + range.capacity, FORMAT_BF16);
+    product.alongside = true;
+    multiply_rows(scratch->gpu, product, range);
+    return static_cast<const Bf16 *>(product.output.rows.data);
 }
 
 /* Three launches. The shared expert's first product goes with the router's, and its second runs
@@ -164,11 +166,12 @@ void run_moe(CudaDevice *gpu, const MoeOp *op, RowRange range)
         gate_up.input_in_panels = uses_wgmma(gpu, range);
         narrow_input(&scratch, &gate_up, op->narrowing, {}, true);
     }
-    const Bf16 *shared = op->shared_down ? run_shared_expert(&scratch, op, normed, range) : nullptr;
+    const Bf16 *hidden = multiply_shared(&scratch, op->shared_gate_up, normed, range);
 
     Routing routing = plan_routing(&scratch, op, range);
     routing.logits = router.output.rows;
     route(gpu, routing);
+    const Bf16 *shared = multiply_shared(&scratch, op->shared_down, hidden, range);
     const Bf16 *results = run_experts(&scratch, op, routing, gate_up);
 
     dim3 blocks(range.capacity, DIVIDE_UP(op->output.rows.width, 8 * THREADS));

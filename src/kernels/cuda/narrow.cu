@@ -143,16 +143,15 @@ __global__ void __launch_bounds__(WARPS *WARP) narrow_kernel(const __grid_consta
     size_t row = job.range.first * job.inputs_a_row + blockIdx.x * WARPS + warp_index();
     bool present = row < static_cast<size_t>(*job.range.end) * job.inputs_a_row;
     if (job.alongside) {
-        __threadfence(); /* empties L1, as a wait would */
+        go_alongside();
     } else {
         wait_for_input();
     }
     if (present) {
         round_row<BITS>(job, row);
     }
-    /* One block's wait holds up the kernel's end, and the others make room for the rest. */
-    if (job.alongside && blockIdx.x == gridDim.x - 1) {
-        wait_for_input();
+    if (job.alongside) {
+        end_alongside();
     }
 }
 

@@ -38,6 +38,7 @@ struct Product {
     Groups groups;       /* only for routed experts */
     int pairs_an_input;  /* top_k if the input has a row for each row, and 1 if for each pair */
     bool groups_are_new; /* the kernel just before this one makes them */
+    bool alongside;      /* it need not wait for that kernel; see release_next() */
     /* Only where uses_wgmma(), and the output only if the matrix is gated. */
     bool input_in_panels;
     bool output_in_panels;
@@ -46,6 +47,22 @@ struct Product {
     const float *input_factors;
     int slices; /* of a dense matrix; or 0 */
 };
+
+/* In place of wait_for_input(), for a kernel whose input is older than the kernel before it. The
+ * kernel after it must read nothing of those two before its own wait. */
+__device__ inline void go_alongside()
+{
+    release_next();
+    __threadfence(); /* empties L1, as a wait would */
+}
+
+/* One block's wait holds up such a kernel's end, and the others make room for the rest. */
+__device__ inline void end_alongside()
+{
+    if (blockIdx.x == 0 && blockIdx.y == gridDim.y - 1) {
+        wait_for_input();
+    }
+}
 
 static inline bool uses_wgmma(const CudaDevice *gpu, RowRange rows, int bits = 0)
 {

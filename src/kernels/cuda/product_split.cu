@@ -141,7 +141,11 @@ __global__ void __maxnreg__(REGISTERS)
             rows[column] != NO_ROW ? reinterpret_cast<const uint4 *>(input) : NULL;
     }
     Patch patch = load_patch<BANDS, COLUMNS>(product, warp_index() % PATCHES);
-    wait_for_input();
+    if (product.alongside) {
+        go_alongside();
+    } else {
+        wait_for_input();
+    }
 
     warp.finish();
 #pragma unroll
@@ -156,6 +160,9 @@ __global__ void __maxnreg__(REGISTERS)
             patch = load_patch<BANDS, COLUMNS>(product, index);
         }
         store_patch<PATCHES>(product, patch, partials, index);
+    }
+    if (product.alongside) {
+        end_alongside();
     }
 }
 
@@ -172,12 +179,22 @@ void launch_tiling(CudaDevice *gpu, const Product &product)
     launch(gpu, split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS>, grid, product, split_tiles);
 }
 
+/* With half the registers, two of the largest blocks fit on a multiprocessor, and one loads while
+ * the other sums. That also pays where wide weights make a few waves of blocks. */
+bool needs_small_blocks(const CudaDevice *gpu, const Product &product)
+{
+    const Weights &weights = product.weights;
+    int waves = group_count(product, MMA_ROWS) * weights.bands / gpu->multiprocessors;
+    return weights.band_tiles > 3 * MAX_SPLITS ||
+           (!holds_fp4(weights.layout) && weights.band_tiles > 2 * MAX_SPLITS && waves >= 2 &&
+            waves < 32);
+}
+
 template <Layout LAYOUT>
 void launch_layout(CudaDevice *gpu, const Product &product)
 {
     int group = generated_group_size(product.rows.capacity);
-    if (group == MMA_ROWS && product.weights.band_tiles > 3 * MAX_SPLITS) {
-        /* Two of the largest blocks fit on a multiprocessor. */
+    if (group == MMA_ROWS && needs_small_blocks(gpu, product)) {
         launch_tiling<LAYOUT, 1, 1, holds_fp4(LAYOUT) ? 2 : 1, 64>(gpu, product);
     } else if (group == MMA_ROWS) {
         /* With 80 registers, a small matrix's blocks are all resident at once. */

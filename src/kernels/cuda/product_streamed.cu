@@ -23,7 +23,7 @@ struct Tiling {
      */
     static constexpr bool SKEWS = TILES > 1 && BYTES % LINE_BYTES != 0;
     static constexpr int ROOM = SKEWS ? ROUND_UP(BYTES + LINE_BYTES - 16, LINE_BYTES) : BYTES;
-    static constexpr int RESIDENT = GROUP == 8 && BANDS > 1     ? 5
+    static constexpr int RESIDENT = GROUP == 8                  ? 5
                                     : GROUP == 16 || BANDS == 1 ? 4
                                     : GROUP == 32               ? 3
                                                   : 2; /* blocks on a multiprocessor */
@@ -205,11 +205,7 @@ template <Layout LAYOUT>
 void launch_routed(CudaDevice *gpu, const Product &product)
 {
     constexpr int TILES = stage_tiles(LAYOUT);
-    /* A few large experts make few blocks, and each must then have more bytes in flight. */
-    int blocks = product.groups.capacity * DIVIDE_UP(product.weights.bands, 2 * FED_WARPS);
-    if (product.groups.size == 8 && blocks < 3 * gpu->multiprocessors) {
-        launch_tiling<Tiling<LAYOUT, 8, 1, TILES, 4>>(gpu, product);
-    } else if (product.groups.size == 8) {
+    if (product.groups.size == 8) {
         launch_tiling<Tiling<LAYOUT, 8, 2, TILES, 2>>(gpu, product);
     } else if (product.groups.size == 16) {
         launch_tiling<Tiling<LAYOUT, 16, 2, TILES, 2>>(gpu, product);

@@ -13,7 +13,7 @@ constexpr int THREADS = MOE_MAX_EXPERTS;
 constexpr int WARPS = THREADS / WARP;
 constexpr int CHOOSE_WARPS = 4;
 constexpr int GROUPING_BLOCKS = 32;
-constexpr int MOST_UNSORTED_ROWS = 2;
+constexpr int MOST_UNSORTED_ROWS = 4;
 
 /* A score that depends on no other expert's. */
 template <ScoreKind KIND>
