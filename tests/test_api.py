@@ -578,7 +578,7 @@ def test_an_image_is_refused_by_name(server, part):
     content = [{"type": "text", "text": "What is this?"}, part]
     error = server.post(CHAT, {"messages": [{"role": "user", "content": content}]}).json()["error"]
     assert (error["code"], error["param"]) == (400, "messages")
-    assert error["message"].startswith("messages[0]: images are not supported")
+    assert error["message"].startswith("messages[0]: content[1]: images are not supported, as ")
 
 
 def test_too_long_a_request_is_told_which_field_to_change(server):

@@ -5,12 +5,15 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/memory.h"
+#include "cli/chat_images.h"
 #include "cli/console.h"
 #include "cli/line_reader.h"
 #include "cli/options.h"
 #include "engine/answer.h"
 
 #define INTERRUPT_CHECK_SECONDS 0.05
+#define IMAGE_COMMAND "/image "
 
 enum {
     ANSWER_SHARE = 4, /* old turns go once less than this part of the context is free */
@@ -21,6 +24,7 @@ typedef struct {
     const Log *log;
     Runtime *runtime;
     Conversation conversation;
+    ChatImages images;
     size_t kept;   /* messages at the start that are never dropped: the system message */
     bool terminal; /* stdout is one */
 } Chat;
@@ -90,7 +94,9 @@ static bool make_prompt(const Chat *chat, const Conversation *conversation, Prom
                         Error *error)
 {
     const Runtime *runtime = chat->runtime;
-    PromptOptions options = {.tokenizer = runtime->tokenizer, .answers = runtime->answers};
+    PromptOptions options = {.tokenizer = runtime->tokenizer,
+                             .answers = runtime->answers,
+                             .image_token = runtime->sight.image_token};
     prompt_free(prompt);
     return chat_prompt(runtime->chat_template, &options, conversation, prompt, error);
 }
@@ -114,6 +120,14 @@ static bool fits_alone(const Chat *chat, Prompt *prompt, Error *error)
                      prompt->tokens.count, chat->runtime->max_model_len);
 }
 
+static void forget(Chat *chat, size_t first, size_t count)
+{
+    for (size_t i = first; i < first + count; i++) {
+        chat_images_forget(&chat->images, &chat->conversation.messages[i]);
+    }
+    conversation_remove(&chat->conversation, first, count);
+}
+
 /* Makes the prompt, after dropping as many of the oldest turns as an answer needs. */
 static bool fit_prompt(Chat *chat, Prompt *prompt, Error *error)
 {
@@ -127,7 +141,7 @@ static bool fit_prompt(Chat *chat, Prompt *prompt, Error *error)
     bool ok = fits_alone(chat, prompt, error) && make_prompt(chat, conversation, prompt, error);
     while (ok && prompt->tokens.count > (size_t)(context - room) &&
            conversation->count > chat->kept + 1) {
-        conversation_remove(conversation, chat->kept, 2);
+        forget(chat, chat->kept, 2);
         dropped++;
         ok = make_prompt(chat, conversation, prompt, error);
     }
@@ -146,6 +160,9 @@ static Answer *start_answer(Chat *chat, Error *error)
     if (fit_prompt(chat, &prompt, error)) {
         Request request = request_new(engine_rules(chat->runtime->engine));
         request_set_prompt(&request, &prompt);
+        RequestImage *images = chat_images_place(&chat->images, &prompt);
+        request.images = images;
+        request.image_count = prompt.image_count;
         request.has_seed = flags->seed.given;
         request.seed = flags->seed.value;
         if (flags->temperature >= 0.0) {
@@ -157,6 +174,7 @@ static Answer *start_answer(Chat *chat, Error *error)
         }
         ReplyOptions reply = {.skip_special_tokens = true};
         answer = answer_start(chat->runtime, &request, &prompt, &reply, error);
+        free(images);
     }
     prompt_free(&prompt);
     return answer;
@@ -166,13 +184,15 @@ static Answer *start_answer(Chat *chat, Error *error)
 static bool take_turn(Chat *chat, const char *message, size_t size, Error *error)
 {
     Conversation *conversation = &chat->conversation;
-    conversation_add(conversation, "user", message, size);
+    Message *question = conversation_add(conversation, "user", "", 0);
+    chat_images_send(&chat->images, question);
+    buffer_append(&question->content, message, size);
     Answer *answer = start_answer(chat, error);
     Buffer text = {0};
     FinishReason finish = answer ? show_answer(chat, answer, &text, error) : FINISH_ERROR;
     answer_close(answer);
     if (finish == FINISH_ERROR) {
-        conversation_remove(conversation, conversation->count - 1, 1);
+        forget(chat, conversation->count - 1, 1);
     } else {
         conversation_add(conversation, "assistant", text.data, text.size);
     }
@@ -184,6 +204,37 @@ static bool take_turn(Chat *chat, const char *message, size_t size, Error *error
     return finish != FINISH_ERROR;
 }
 
+/* A terminal puts quotes around the name of a file that is dropped on it, and a space after. */
+static bool attach(Chat *chat, const char *typed, Error *error)
+{
+    const char *start = typed + strspn(typed, " '\"");
+    int size = (int)strlen(start);
+    while (size > 0 && strchr(" '\"", start[size - 1])) {
+        size--;
+    }
+    char *path = string_format("%.*s", size, start);
+    bool ok = chat_images_add(&chat->images, &chat->runtime->sight, path, error);
+    free(path);
+    if (ok) {
+        log_line(chat->log, LOG_INFO, "(the image goes with your next message)");
+    }
+    return ok;
+}
+
+/* Only a terminal has commands. */
+static bool take_line(Chat *chat, const Buffer *line, bool interactive, Error *error)
+{
+    if (interactive && strcmp(line->data, "/clear") == 0) {
+        conversation_remove(&chat->conversation, chat->kept, chat->conversation.count - chat->kept);
+        chat_images_free(&chat->images);
+        return true;
+    }
+    if (interactive && strncmp(line->data, IMAGE_COMMAND, strlen(IMAGE_COMMAND)) == 0) {
+        return attach(chat, line->data + strlen(IMAGE_COMMAND), error);
+    }
+    return take_turn(chat, line->data, line->size, error);
+}
+
 /* At a terminal, Ctrl-C and a message that cannot be answered end only the turn. In a script they
  * end the program. */
 static bool converse(Chat *chat, LineReader *reader, Error *error)
@@ -191,7 +242,9 @@ static bool converse(Chat *chat, LineReader *reader, Error *error)
     bool interactive = isatty(STDIN_FILENO);
     if (interactive) {
         sigaction(SIGINT, &(struct sigaction){.sa_handler = note_interrupt}, NULL);
-        log_line(chat->log, LOG_INFO, "Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.");
+        log_line(chat->log, LOG_INFO,
+                 "Ctrl-C stops an answer, %s/clear starts over, Ctrl-D leaves.",
+                 chat->runtime->sight.takes_images ? "/image FILE attaches one, " : "");
     }
     Buffer message = {0};
     bool ok = true;
@@ -204,10 +257,7 @@ static bool converse(Chat *chat, LineReader *reader, Error *error)
             ok = error_set(error, ERROR_INVALID, "a message is over %d bytes", LINE_MAX_BYTES);
         } else if (status == LINE_INTERRUPTED || message.size == 0) {
             continue;
-        } else if (interactive && strcmp(message.data, "/clear") == 0) {
-            conversation_remove(&chat->conversation, chat->kept,
-                                chat->conversation.count - chat->kept);
-        } else if (!take_turn(chat, message.data, message.size, error)) {
+        } else if (!take_line(chat, &message, interactive, error)) {
             ok = interactive && error->kind == ERROR_INVALID;
             if (ok) {
                 console_fail(chat->log, error);
@@ -224,6 +274,11 @@ static bool run_chat(Chat *chat, LineReader *reader, Error *error)
     if (!chat->runtime->tokenizer) {
         return error_set(error, ERROR_INVALID, "%s has no tokenizer.json, which a chat needs",
                          chat->runtime->folder);
+    }
+    for (size_t i = 0; i < flags->images.count; i++) {
+        if (!chat_images_add(&chat->images, &chat->runtime->sight, flags->images.items[i], error)) {
+            return error_prefix(error, "--image");
+        }
     }
     if (flags->system) {
         conversation_add(&chat->conversation, "system", flags->system, strlen(flags->system));
@@ -251,6 +306,7 @@ int command_chat(const Options *options)
     bool ok = chat.runtime && run_chat(&chat, reader, &error);
     conversation_free(&chat.conversation);
     runtime_close(chat.runtime);
+    chat_images_free(&chat.images);
     if (reader) {
         line_reader_close(reader);
     }

@@ -8,6 +8,7 @@
 #include "cli/command_line.h"
 #include "cli/config_file.h"
 #include "cli/help.h"
+#include "cli/media_flags.h"
 #include "engine/option_checks.h"
 
 static void *field_of(Options *options, size_t offset)
@@ -209,6 +210,7 @@ static bool conclude(const CommandLine *line, const Givens *all, Options *option
         return true;
     }
     give_notices(all, line->log);
+    media_flags_apply(options);
     if (options->bench.url) {
         give_url_notice(all, line->log);
     }

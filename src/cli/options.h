@@ -4,6 +4,7 @@
  *     spelling             from a name as it was typed to its row, or to a suggestion
  *     given                what the environment, config_file and the command line say of each row
  *     options, values      from that to the fields below
+ *     media_flags          what counts here of vLLM's two objects of settings for images
  *     help, manual/        the tables as --help, --print-config, a man page and completions */
 #pragma once
 
@@ -43,6 +44,10 @@ typedef struct {
     TextList methods;
     TextList headers;
     bool allow_credentials;
+    TextList media_hosts;
+    bool drops_media;
+    const char *media_limits; /* as given, or NULL */
+    int max_images;           /* from that; negative if it names none */
 } ServeFlags;
 
 typedef struct {
@@ -51,6 +56,7 @@ typedef struct {
     double temperature; /* negative if not given */
     int max_tokens;     /* 0 if not given */
     Seed seed;
+    TextList images; /* files, for the first message */
 } ChatFlags;
 
 typedef struct {
@@ -95,8 +101,9 @@ struct Options {
     EvalFlags eval;
     ConvertFlags convert;
     TextList module_formats;
-    size_t device_memory;  /* inspect: 0 if not given */
-    const char *op_filter; /* check: only ops whose name holds this; or NULL */
+    const char *processor_settings; /* --mm-processor-kwargs as given, or NULL */
+    size_t device_memory;           /* inspect: 0 if not given */
+    const char *op_filter;          /* check: only ops whose name holds this; or NULL */
     bool quick_check;
     bool json;
     const char *config_file;

@@ -11,7 +11,7 @@ REFUSAL(OTHER_SPLIT, "nybble does not split a model in that way; leave the flag 
                      "--tensor-parallel-size and --data-parallel-size");
 NOTICE(WIDE_CACHE, "the cache has no such format, so it has 16 bits and holds fewer tokens");
 NOTICE(STORED_SCALES, "an FP8 cache has the checkpoint's scales, or 1");
-NOTICE(NO_IMAGES, "only text is served, and a request with an image gets a 400");
+NOTICE(NO_VIDEO, "no model takes video, and a request with one gets a 400");
 REFUSAL(NO_OFFLOAD, "weights cannot overflow into host memory; leave the flag out, and try "
                     "--quantization nvfp4 or --embeddings-on-host");
 
@@ -22,6 +22,9 @@ REFUSAL(OWN_LAUNCH, "for several hosts, start nybble serve with mpirun, and leav
 NOTICE(OWN_RANKS, "ranks are threads, or processes that mpirun starts, behind one HTTP front");
 NOTICE(OWN_SPLIT, "each rank has a part of every expert, and of every page of a spread cache");
 NOTICE(OWN_KERNELS, "nybble has its own kernels, and compiles and tunes nothing at start");
+NOTICE(OWN_IMAGES, "images are read and encoded in one way, and one that a checkpoint covers is "
+                   "not encoded again");
+NOTICE(NO_LOCAL_MEDIA, "a request cannot name a file on the server; send it as a data URL");
 NOTICE(OWN_LOADER, "nybble has one loader, for safetensors");
 NOTICE(NO_PYTHON, "no code of a checkpoint is ever run");
 NOTICE(OWN_TOKENIZER, "prompts are made with the model's tokenizer.json and chat template, or "
@@ -79,19 +82,19 @@ const Flag VLLM_FLAGS[] = {
 
     {"--calculate-kv-scales", .met = "false", .excuse = &STORED_SCALES},
 
-
-    {"--language-model-only", .met = "true", .excuse = &NO_IMAGES},
-    {"--limit-mm-per-prompt", "JSON", .excuse = &NO_IMAGES},
-    {"--mm-encoder-tp-mode", "MODE", .excuse = &NO_IMAGES},
-    {"--mm-encoder-attn-backend", "NAME", .excuse = &NO_IMAGES},
-    {"--mm-processor-cache-gb", "GIB", .met = "0|0.0", .excuse = &NO_IMAGES},
-    {"--mm-processor-cache-type", "TYPE", .excuse = &NO_IMAGES},
-    {"--mm-processor-kwargs", "JSON", .excuse = &NO_IMAGES},
-    {"--media-io-kwargs", "JSON", .excuse = &NO_IMAGES},
-    {"--allowed-local-media-path", "DIR", .excuse = &NO_IMAGES},
-    {"--skip-mm-profiling", .excuse = &NO_IMAGES},
-    {"--disable-chunked-mm-input", .excuse = &NO_IMAGES},
-    {"--video-pruning-rate", "X", .excuse = &NO_IMAGES},
+    {"--mm-encoder-tp-mode", "MODE", .excuse = &OWN_IMAGES},
+    {"--mm-encoder-attn-backend", "NAME", .excuse = &OWN_IMAGES},
+    {"--mm-processor-cache-gb", "GIB", .met = "0|0.0", .excuse = &OWN_IMAGES},
+    {"--mm-processor-cache-type", "TYPE", .excuse = &OWN_IMAGES},
+    {"--media-io-kwargs", "JSON", .excuse = &OWN_IMAGES},
+    {"--allowed-local-media-path", "DIR", .excuse = &NO_LOCAL_MEDIA},
+    {"--skip-mm-profiling", .excuse = &OWN_IMAGES},
+    {"--disable-mm-preprocessor-cache", .met = "true", .is_never_shortened = true,
+     .excuse = &OWN_IMAGES},
+    {"--mm-shm-cache-max-object-size-mb", "MIB", .excuse = &OWN_IMAGES},
+    {"--interleave-mm-strings", .met = "true", .excuse = &OWN_IMAGES},
+    {"--disable-chunked-mm-input", .excuse = &OWN_IMAGES},
+    {"--video-pruning-rate", "X", .excuse = &NO_VIDEO},
 
     {"--cpu-offload-gb", "GIB", .met = "0|0.0", .excuse = &NO_OFFLOAD},
 

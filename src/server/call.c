@@ -120,6 +120,7 @@ static void submit(Call *call)
         lane->replica = engine_replica_of(call->calls->engine, lane->id);
         call->running++;
     }
+    attachments_free(&generation->job.attachments);
     if (generation->job.stream) {
         exchange_begin_stream(&call->exchange);
     }
@@ -127,12 +128,99 @@ static void submit(Call *call)
 
 /* The workers' side. */
 
+static void read_body(Call *call)
+{
+    const Service *service = &call->calls->service;
+    Prepared *prepared = &call->prepared;
+    size_t size = evbuffer_get_length(call->body);
+    const char *body = (const char *)evbuffer_pullup(call->body, -1);
+    Error error = {0};
+    if (!route_prepare(call->route, service, body, size, prepared, &error)) {
+        call->error = error;
+    } else if (downloads_are_due(&prepared->downloads)) {
+        call->next_stage = STAGE_FETCH;
+        return;
+    } else if (prepared->generation &&
+               attachments_need_decoding(&prepared->generation->job.attachments, &service->sight)) {
+        call->next_stage = STAGE_DECODE;
+    }
+    evbuffer_drain(call->body, size);
+}
+
+static void fetch_images(Call *call)
+{
+    downloads_fetch(&call->prepared.downloads, call->calls->service.fetcher, ATTACHMENTS_MAX_BYTES,
+                    &call->unwanted);
+    call->next_stage = STAGE_READ;
+}
+
+static void decode_images(Call *call)
+{
+    Error error = {0};
+    if (!attachments_vet(&call->prepared.generation->job.attachments, &call->calls->service.sight,
+                         &call->unwanted, &error)) {
+        call->error = error;
+    }
+}
+
+static void write_whole(Call *call)
+{
+    call->route->dialect->write_whole(call->prepared.generation, &call->prepared.json);
+}
+
+static void take_back(void *context, const Event *none);
+
+/* On a worker's thread, as are the four above. */
+static void run_stage(void *context)
+{
+    static void (*const STAGES[])(Call * call) = {
+        [STAGE_READ] = read_body,
+        [STAGE_FETCH] = fetch_images,
+        [STAGE_DECODE] = decode_images,
+        [STAGE_WRITE] = write_whole,
+    };
+    Call *call = context;
+    call->worker_has_begun = true;
+    if (!call->unwanted) {
+        STAGES[call->stage](call);
+    }
+    if (call->stage != STAGE_WRITE) {
+        call->rendered = clock_seconds();
+    }
+    inbox_post(call->calls->inbox, (Listener){take_back, call}, NULL);
+}
+
+static void give_to_worker(Call *call, Stage stage)
+{
+    Workers *pools[] = {
+        [STAGE_READ] = call->calls->workers,
+        [STAGE_FETCH] = call->calls->fetchers,
+        [STAGE_DECODE] = call->calls->decoders,
+        [STAGE_WRITE] = call->calls->workers,
+    };
+    bool is_large = stage == STAGE_READ && call->body_size >= LARGE_BODY_BYTES;
+    call->with_worker = true;
+    call->worker_has_begun = false;
+    call->stage = stage;
+    call->next_stage = STAGE_NONE;
+    call->task = (Task){run_stage, call, .is_large = is_large};
+    workers_add(pools[stage], &call->task);
+}
+
 static void take_back(void *context, const Event *none)
 {
     (void)none;
     Call *call = context;
     call->with_worker = false;
     call->moved_at = clock_seconds();
+    if (call->stage == STAGE_FETCH) {
+        call->body_size += call->prepared.downloads.bytes;
+        call->calls->waiting_bytes += call->prepared.downloads.bytes;
+    }
+    if (call->exchange.request && call->next_stage != STAGE_NONE) {
+        give_to_worker(call, call->next_stage);
+        return;
+    }
     call->calls->waiting_bytes -= call->body_size;
     call->body_size = 0;
     if (call->error.kind != ERROR_NONE) {
@@ -143,42 +231,6 @@ static void take_back(void *context, const Event *none)
         submit(call);
     }
     advance(call);
-}
-
-/* On a worker's thread. */
-static void read_body(void *context)
-{
-    Call *call = context;
-    call->worker_has_begun = true;
-    size_t size = evbuffer_get_length(call->body);
-    Error error = {0};
-    if (!call->unwanted && !route_prepare(call->route, &call->calls->service,
-                                          (const char *)evbuffer_pullup(call->body, -1), size,
-                                          &call->prepared, &error)) {
-        call->error = error;
-    }
-    evbuffer_drain(call->body, size);
-    call->rendered = clock_seconds();
-    inbox_post(call->calls->inbox, (Listener){take_back, call}, NULL);
-}
-
-/* On a worker's thread. */
-static void write_whole(void *context)
-{
-    Call *call = context;
-    call->worker_has_begun = true;
-    if (!call->unwanted) {
-        call->route->dialect->write_whole(call->prepared.generation, &call->prepared.json);
-    }
-    inbox_post(call->calls->inbox, (Listener){take_back, call}, NULL);
-}
-
-static void give_to_worker(Call *call, void (*run)(void *context))
-{
-    call->with_worker = true;
-    call->worker_has_begun = false;
-    call->task = (Task){run, call, .is_large = call->body_size >= LARGE_BODY_BYTES};
-    workers_add(call->calls->workers, &call->task);
 }
 
 /* The client's side. */
@@ -222,6 +274,7 @@ static void call_free(Call *call)
     }
     generation_free(call->prepared.generation);
     buffer_free(&call->prepared.json);
+    downloads_free(&call->prepared.downloads);
     free(call->lanes);
     free(call);
 }
@@ -235,7 +288,7 @@ static void advance(void *context)
         if (call->prepared.generation->job.stream) {
             stream(call);
         } else if (call->prepared.generation->unfinished == 0) {
-            give_to_worker(call, write_whole);
+            give_to_worker(call, STAGE_WRITE);
         }
     }
     if (!call->exchange.request && !call->unwanted) {
@@ -291,7 +344,7 @@ static void start_post(Call *call)
         evbuffer_add_buffer(call->body, body);
         call->body_size = size;
         call->calls->waiting_bytes += size;
-        give_to_worker(call, read_body);
+        give_to_worker(call, STAGE_READ);
     }
 }
 

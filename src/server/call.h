@@ -2,6 +2,9 @@
  *
  *     loop: admit -> worker: read -> loop: submit, take events, stream -> worker: write -> loop
  *
+ * Remote images are fetched between two readings, and new images are decoded after the last. Each
+ * has a pool of workers of its own, so that a request without images waits for neither.
+ *
  * A call outlives its client. It is freed, and logged, when the reply is over, no worker has it,
  * and the engine has ended each of its requests. For the event loop's thread only. */
 #pragma once
@@ -23,6 +26,8 @@ typedef struct {
     Service service;
     Engine *engine;
     Workers *workers;
+    Workers *fetchers; /* NULL unless the service has a fetcher */
+    Workers *decoders; /* NULL unless it takes images */
     Inbox *inbox;
     Log log;
     Metrics metrics;

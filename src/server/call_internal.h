@@ -15,6 +15,15 @@ typedef struct {
     ChoiceTimes times;
 } Lane;
 
+/* What a worker does with a call. */
+typedef enum {
+    STAGE_NONE,
+    STAGE_READ,
+    STAGE_FETCH,
+    STAGE_DECODE,
+    STAGE_WRITE,
+} Stage;
+
 struct Call {
     Calls *calls;
     Call *previous;
@@ -30,6 +39,7 @@ struct Call {
 
     Task task;
     bool with_worker;
+    Stage stage;
     atomic_bool worker_has_begun;
     atomic_bool unwanted; /* tells a worker not to bother */
     /* The worker's while it has the call: */
@@ -37,6 +47,7 @@ struct Call {
     Prepared prepared;
     double rendered;
     Error error;
+    Stage next_stage;
 
     size_t body_size; /* counted in waiting_bytes */
     Lane *lanes;

@@ -123,6 +123,12 @@ static const char *const STATES[REQUEST_STATE_COUNT] = {
 
 static const char *whereabouts(const Call *call)
 {
+    if (call->with_worker && call->stage == STAGE_FETCH) {
+        return "while its remote images are fetched";
+    }
+    if (call->with_worker && call->stage == STAGE_DECODE) {
+        return "while its images are decoded";
+    }
     if (call->with_worker && !call->worker_has_begun) {
         return "waiting for a worker, as all are busy";
     }

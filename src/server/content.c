@@ -1,5 +1,6 @@
 #include "server/content.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "server/writer.h"
@@ -18,6 +19,22 @@ static const struct {
     {"summary_text", "text"},
     {"refusal", "refusal"},
     {"tool_reference", "tool_name"},
+};
+
+/* The kinds of part that hold something else. */
+typedef struct {
+    const char *type;
+    const char *noun;
+    bool is_image; /* as a file, which a model with a tower takes */
+} Medium;
+
+static const Medium MEDIA[] = {
+    {"image_url", "An image", true},     {"input_image", "An image", true},
+    {"image", "An image", true},         {"image_embeds", "An image", false},
+    {"video_url", "A video", false},     {"video", "A video", false},
+    {"audio_url", "A recording", false}, {"input_audio", "A recording", false},
+    {"file", "A file", false},           {"input_file", "A file", false},
+    {"document", "A document", false},
 };
 
 static void append_string(Buffer *text, Json *string)
@@ -59,14 +76,25 @@ static bool read_part_text(const Json *holder, const char *type, const char *mem
     return read_text(holder, member, text, error);
 }
 
-bool content_read_part(Json *part, Buffer *text, Error *error)
+static bool is_plain_document(const Json *part)
+{
+    return strcmp(member_text(part, "type"), "document") == 0 &&
+           strcmp(member_text(json_member(part, "source"), "type"), "text") == 0;
+}
+
+/* vLLM lets an image's part leave its type out. */
+static const char *default_type(const Json *part)
+{
+    return json_member(part, "image_url") ? "image_url" : "text";
+}
+
+static bool read_text_part(Json *part, Buffer *text, Error *error)
 {
     if (json_object_is_type(part, json_type_string)) {
         append_string(text, part);
         return true;
     }
-    /* vLLM lets an image's part leave its type out. */
-    const char *type = json_member(part, "image_url") ? "image_url" : "text";
+    const char *type = default_type(part);
     if (!json_read_string(part, "type", &type, error)) {
         return false;
     }
@@ -75,21 +103,14 @@ bool content_read_part(Json *part, Buffer *text, Error *error)
             return read_part_text(part, type, TEXT_PARTS[i].member, text, error);
         }
     }
-    Json *source = json_member(part, "source");
-    if (strcmp(type, "document") == 0 && strcmp(member_text(source, "type"), "text") == 0) {
+    if (is_plain_document(part)) {
         const char *labels[] = {member_text(part, "title"), member_text(part, "context")};
         for (size_t i = 0; i < COUNT_OF(labels); i++) {
             buffer_printf(text, "%s%s", labels[i], *labels[i] ? "\n" : "");
         }
-        return read_part_text(source, type, "data", text, error);
+        return read_part_text(json_member(part, "source"), type, "data", text, error);
     }
-    if (strstr(type, "image")) {
-        return error_set(error, ERROR_INVALID,
-                         "images are not supported, even by a model that has a vision tower; leave "
-                         "out the part of type %.40s, and send only text",
-                         type);
-    }
-    return error_set(error, ERROR_INVALID, "content of type %.40s is not supported; send only text",
+    return error_set(error, ERROR_INVALID, "content of type %.40s is not supported; leave it out",
                      type);
 }
 
@@ -101,12 +122,68 @@ bool content_read(Json *json, Buffer *text, Error *error)
     } else if (json_object_is_type(json, json_type_array)) {
         for (size_t i = 0; i < json_object_array_length(json); i++) {
             buffer_append_text(text, i > 0 ? "\n" : "");
-            if (!content_read_part(json_object_array_get_idx(json, i), text, error)) {
+            if (!read_text_part(json_object_array_get_idx(json, i), text, error)) {
                 return false;
             }
         }
     } else if (json) {
         return error_set(error, ERROR_INVALID, "content must be a string, an array or null");
+    }
+    return true;
+}
+
+/* NULL for any other part. */
+static const Medium *medium_of(const Json *part)
+{
+    const char *type = json_member(part, "type") ? member_text(part, "type") : default_type(part);
+    for (size_t i = 0; i < COUNT_OF(MEDIA); i++) {
+        if (strcmp(type, MEDIA[i].type) == 0 && !is_plain_document(part)) {
+            return &MEDIA[i];
+        }
+    }
+    return NULL;
+}
+
+bool content_read_part(ContentReader *reader, Json *part, const char *place, Error *error)
+{
+    Turn *turn = reader->turn;
+    const Service *service = turn->service;
+    const Medium *medium = medium_of(part);
+    bool is_image = medium && medium->is_image;
+    if (is_image && service->sight.takes_images) {
+        reader->follows_text = false;
+        return attachments_add(&turn->attachments, service, part, place, reader->message, error);
+    }
+    Buffer *text = &reader->message->content;
+    buffer_append_text(text, reader->follows_text ? "\n" : "");
+    reader->follows_text = true;
+    if (medium && service->drops_media) {
+        buffer_printf(text, "[%s was left out here, as this model cannot take it.]", medium->noun);
+        return true;
+    }
+    if (is_image) {
+        return error_set(error, ERROR_INVALID,
+                         "images are not supported, as %s; leave the image out, or start the "
+                         "server with --drop-unsupported-media",
+                         service->sight.why_not);
+    }
+    return read_text_part(part, text, error);
+}
+
+bool content_read_member(Turn *turn, const Json *object, const char *key, const char *place,
+                         Message *message, Error *error)
+{
+    Json *parts = json_member(object, key);
+    if (!json_object_is_type(parts, json_type_array)) {
+        return content_read(parts, &message->content, error);
+    }
+    ContentReader reader = {.turn = turn, .message = message};
+    for (size_t i = 0; i < json_object_array_length(parts); i++) {
+        char own_place[PLACE_BYTES];
+        snprintf(own_place, sizeof own_place, "%.56s: %.12s[%zu]", place, key, i);
+        if (!content_read_part(&reader, json_object_array_get_idx(parts, i), own_place, error)) {
+            return error_prefix(error, "%s[%zu]", key, i);
+        }
     }
     return true;
 }

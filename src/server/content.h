@@ -1,15 +1,26 @@
-/* The pieces of a conversation that every dialect has, each under its own names: text, tools and
- * calls. They are built here alone, so that equal meaning gives an equal prompt. Errors name no
- * field: the caller knows where in the body it is. */
+/* The pieces of a conversation that every dialect has, each under its own names: text, images,
+ * tools and calls. They are built here alone, so that equal meaning gives an equal prompt. Errors
+ * name no field: the caller knows where in the body it is. */
 #pragma once
 
-#include "text/chat/conversation.h"
+#include "server/turn.h"
 
 /* Appends a string, or an array of parts that hold text, joined by newlines. Takes NULL. */
 bool content_read(Json *json, Buffer *text, Error *error);
 
-/* Appends one such part. */
-bool content_read_part(Json *part, Buffer *text, Error *error);
+/* A message while its parts are read. Texts are joined by a newline; an image needs none. */
+typedef struct {
+    Turn *turn;
+    Message *message;
+    bool follows_text;
+} ContentReader;
+
+/* Appends one part, which may be an image. `place` is where the body has it, for later errors. */
+bool content_read_part(ContentReader *reader, Json *part, const char *place, Error *error);
+
+/* As content_read(), with images, for the member `key` of the object at `place`. */
+bool content_read_member(Turn *turn, const Json *object, const char *key, const char *place,
+                         Message *message, Error *error);
 
 /* A member that is a string, or else "". */
 const char *member_text(const Json *object, const char *key);

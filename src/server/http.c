@@ -18,9 +18,6 @@
 #include "server/linger.h"
 
 enum {
-    /* libevent buffers without limit what a client sends behind a request that is being answered,
-     * and a chunk's first line. */
-    MAX_UNREAD_BYTES = HTTP_MAX_BODY_BYTES + 2 * HTTP_MAX_HEADER_BYTES,
     EVERY_METHOD = 0xFFFF,
     OPENING_BYTES = 64,
     /* Connections leave these to the disk cache, or a quarter of all if that is less. */
@@ -47,6 +44,7 @@ struct Http {
     HttpHandler handler;
     LIST_HEAD(, Connection) connections;
     Lingerers lingerers;
+    size_t max_body_bytes;
     size_t upload_bytes;
     size_t unanswered;
     Connection **by_socket; /* libevent keeps no pointer of ours with a connection */
@@ -86,9 +84,17 @@ static void end_answer(Connection *connection)
     connection->arrival = (Arrival){0};
 }
 
+/* libevent buffers without limit what a client sends behind a request that is being answered, and a
+ * chunk's first line. */
 static bool has_too_much_unread(const Connection *connection)
 {
-    return evbuffer_get_length(input_of(connection)) > MAX_UNREAD_BYTES;
+    size_t most = connection->http->max_body_bytes + (size_t)2 * HTTP_MAX_HEADER_BYTES;
+    return evbuffer_get_length(input_of(connection)) > most;
+}
+
+static bool has_too_many_uploads(const Http *http)
+{
+    return http->upload_bytes > HTTP_MAX_UPLOADS * http->max_body_bytes;
 }
 
 static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *change, void *context)
@@ -99,7 +105,7 @@ static void on_input(struct evbuffer *input, const struct evbuffer_cb_info *chan
         return;
     }
     add_upload(connection, change->n_added);
-    if (has_too_much_unread(connection) || connection->http->upload_bytes > HTTP_MAX_UPLOAD_BYTES) {
+    if (has_too_much_unread(connection) || has_too_many_uploads(connection->http)) {
         event_active(connection->review, 0, 0);
     }
 }
@@ -215,9 +221,10 @@ static void review(evutil_socket_t unused, short what, void *context)
     if (!connection->parser) {
         adopt(connection);
     } else if (is_refused_by_libevent(connection) || has_too_much_unread(connection)) {
-        error_set(&error, ERROR_INVALID, "the body may be at most %d bytes", HTTP_MAX_BODY_BYTES);
+        error_set(&error, ERROR_INVALID, "the body may be at most %zu bytes",
+                  connection->http->max_body_bytes);
         refuse(connection, HTTP_ENTITYTOOLARGE, &error);
-    } else if (connection->http->upload_bytes > HTTP_MAX_UPLOAD_BYTES) {
+    } else if (has_too_many_uploads(connection->http)) {
         error_set(&error, ERROR_BUSY, "too many large requests are arriving; try again soon");
         refuse(largest_upload(connection->http), STATUS_TOO_MANY_REQUESTS, &error);
     }
@@ -323,7 +330,7 @@ static void configure(struct evhttp *server, Http *http)
     evhttp_set_gencb(server, on_request, http);
     evhttp_set_allowed_methods(server, EVERY_METHOD);
     evhttp_set_default_content_type(server, NULL);
-    evhttp_set_max_body_size(server, HTTP_MAX_BODY_BYTES);
+    http_limit_bodies(http, HTTP_MAX_BODY_BYTES);
     evhttp_set_max_headers_size(server, HTTP_MAX_HEADER_BYTES);
     evhttp_set_timeout(server, HTTP_IDLE_SECONDS);
 }
@@ -348,6 +355,12 @@ Http *http_open(struct event_base *base, int socket, HttpHandler handler, Error 
     event_add(http->accept_timer, &ACCEPT_INTERVAL);
     configure(http->server, http);
     return http;
+}
+
+void http_limit_bodies(Http *http, size_t bytes)
+{
+    http->max_body_bytes = bytes;
+    evhttp_set_max_body_size(http->server, (ev_ssize_t)bytes);
 }
 
 size_t http_unanswered(const Http *http)

@@ -10,8 +10,9 @@
 
 enum {
     HTTP_MAX_BODY_BYTES = 32 * 1024 * 1024,
+    HTTP_MAX_IMAGE_BODY_BYTES = 128 * 1024 * 1024, /* where a conversation may carry images */
     HTTP_MAX_HEADER_BYTES = 64 * 1024,
-    HTTP_MAX_UPLOAD_BYTES = 256 * 1024 * 1024, /* of all requests that are still arriving */
+    HTTP_MAX_UPLOADS = 8,    /* all that is still arriving may be as much as so many bodies */
     HTTP_IDLE_SECONDS = 120, /* for a client to send its next byte, or to take ours */
 };
 
@@ -54,6 +55,9 @@ typedef struct Http Http;
 
 /* Serves on a listening socket, which it owns even if it fails. */
 Http *http_open(struct event_base *base, int socket, HttpHandler handler, Error *error);
+
+/* In place of HTTP_MAX_BODY_BYTES, before the loop runs. */
+void http_limit_bodies(Http *http, size_t bytes);
 
 /* Requests that have been read, and whose replies their sockets have not yet taken whole. */
 size_t http_unanswered(const Http *http);

@@ -24,6 +24,7 @@ void job_free(Job *job)
     if (job->dialect_state) {
         job->free_dialect_state(job->dialect_state);
     }
+    attachments_free(&job->attachments);
     free(job->prompts);
     free(job->echoes);
     free(job->cache_salt);
@@ -54,6 +55,8 @@ Request job_request(const Job *job, size_t choice, const RequestRules *rules)
 {
     Request request = job->request;
     request_set_prompt(&request, job_prompt(job, choice));
+    request.images = job->attachments.placed;
+    request.image_count = job->attachments.count;
     request.cache_salt = job->cache_salt;
     request.stop_token_ids = job->stop_tokens.ids;
     request.stop_token_count = job->stop_tokens.count;

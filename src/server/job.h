@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/request.h"
+#include "server/attachments.h"
 #include "text/chat/parser.h"
 #include "text/chat/prompt.h"
 #include "text/grammar/shelf.h"
@@ -37,7 +38,8 @@ typedef struct {
     Prompt *prompts;
     Buffer *echoes; /* with `echo`, the text of each prompt */
     size_t prompt_count;
-    int n; /* choices for each prompt */
+    int n;                   /* choices for each prompt */
+    Attachments attachments; /* of a chat's one prompt, until the engine has them */
 
     Request request;        /* what all choices share; job_request() completes it */
     int default_max_tokens; /* for when `request` names none; 0 leaves it to the engine */

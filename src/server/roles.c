@@ -112,7 +112,7 @@ static bool find_fate(Trials *trials, const char *role, Place place, Fate *fate,
 static void fold_into(Message *target, const Message *message)
 {
     buffer_append_text(&target->content, "\n\n");
-    buffer_append(&target->content, buffer_text(&message->content), message->content.size);
+    message_append(target, message);
 }
 
 /* The conversation as it is rebuilt, one message at a time. */
@@ -135,8 +135,7 @@ static void fold_instruction(Fitting *fitting, const Message *message)
     if (last && (fitting->place == PLACE_OPENING || has_role(last, "user"))) {
         fold_into(last, message);
     } else {
-        conversation_add(&fitting->fitted, "user", buffer_text(&message->content),
-                         message->content.size);
+        message_append(add_text(&fitting->fitted, "user", ""), message);
         fitting->wants_user = true;
     }
 }

@@ -95,11 +95,16 @@ void route_refuse_unknown(Error *error)
     buffer_free(&known);
 }
 
-static bool prepare_generation(const Dialect *dialect, const Service *service, const Json *body,
-                               Prepared *prepared, Error *error)
+static bool read_object(const Route *route, const Service *service, const Json *body,
+                        Prepared *prepared, Error *error)
 {
+    Service own = *service;
+    own.downloads = &prepared->downloads;
+    if (!route->dialect) {
+        return route->answer(&own, body, &prepared->json, error);
+    }
     Job job = job_new(service->rules);
-    if (dialect->read(service, body, &job, error)) {
+    if (route->dialect->read(&own, body, &job, error)) {
         prepared->generation = generation_create(service, &job);
     }
     job_free(&job);
@@ -116,9 +121,13 @@ bool route_prepare(const Route *route, const Service *service, const char *body,
     bool ok = json_object_is_type(json, json_type_object) ||
               error_set(error, ERROR_INVALID, "the body must be a JSON object");
     ok = ok && service_check_model(service, json, error);
-    ok = ok && (route->dialect ? prepare_generation(route->dialect, service, json, prepared, error)
-                               : route->answer(service, json, &prepared->json, error));
+    ok = ok && read_object(route, service, json, prepared, error);
     json_object_put(json);
+    /* Nothing is fetched for a body that has another fault. */
+    if (!ok && error->kind == ERROR_BUSY && downloads_are_due(&prepared->downloads)) {
+        return true;
+    }
+    downloads_free(&prepared->downloads);
     return ok;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "server/dialect.h"
+#include "server/downloads.h"
 
 /* `body` is NULL for a GET. */
 typedef bool RouteAnswer(const Service *service, const Json *body, Buffer *json, Error *error);
@@ -31,10 +32,11 @@ const Route *route_find(const char *path);
 void route_refuse_unknown(Error *error);
 
 /* The slow part of a POST, for a worker. It leaves either the reply in `json`, or in `generation`
- * what the engine is to work on. */
+ * what the engine is to work on, or downloads that are due: fetch those, and call it again. */
 typedef struct {
     Buffer json;
     Generation *generation;
+    Downloads downloads;
 } Prepared;
 
 bool route_prepare(const Route *route, const Service *service, const char *body, size_t size,

@@ -2,6 +2,7 @@
 
 #include <openssl/crypto.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,6 +18,9 @@
 enum {
     STATUS_FORBIDDEN = 403,
     MAX_ECHOED_ID_BYTES = 256,
+    WORKER_THREADS = 4,
+    FETCHER_THREADS = 16,
+    DECODER_THREADS = 4,
 };
 
 static const int STOP_SIGNALS[] = {SIGINT, SIGTERM};
@@ -42,6 +46,7 @@ struct Server {
     struct event_base *base;
     Http *http;
     Cors cors;
+    ImageFetcher *fetcher; /* or NULL */
     Calls calls;
     Phase phase;
     struct event *deadline; /* of the phase */
@@ -264,13 +269,28 @@ static bool open_loop(Server *server, Error *error)
     return server->calls.inbox != NULL;
 }
 
+static bool open_fetcher(Server *server, Error *error)
+{
+    FetchRules rules = {
+        .hosts = server->options.media_hosts,
+        .host_count = server->options.media_host_count,
+        .seconds = DOWNLOAD_SECONDS,
+        .max_bytes = IMAGE_MAX_BYTES,
+    };
+    if (rules.host_count == 0) {
+        return true;
+    }
+    server->fetcher = image_fetcher_open(&rules, error);
+    return server->fetcher != NULL;
+}
+
 Server *server_open(const ServerOptions *options, Error *error)
 {
     assert(options->model_name_count > 0);
     Server *server = memory_new(1, sizeof *server);
     server->options = *options;
     server->calls.log = options->log;
-    if (!open_loop(server, error)) {
+    if (!open_fetcher(server, error) || !open_loop(server, error)) {
         server_close(server);
         return NULL;
     }
@@ -321,6 +341,50 @@ static void run_loop(Server *server)
     event_free(timer);
 }
 
+static void set_up_images(Server *server, const Runtime *runtime)
+{
+    Service *service = &server->calls.service;
+    int limit = server->options.max_images;
+    service->sight = runtime->sight;
+    service->max_images = limit < 0 ? ATTACHMENTS_MAX_IMAGES : MIN(limit, ATTACHMENTS_MAX_IMAGES);
+    service->drops_media = server->options.drops_media;
+    service->fetcher = server->fetcher;
+    if (limit == 0) {
+        service->sight.takes_images = false;
+        snprintf(service->sight.why_not, sizeof service->sight.why_not,
+                 "--limit-mm-per-prompt allows none");
+    }
+    http_limit_bodies(server->http, service_max_body_bytes(service));
+}
+
+static bool open_pools(Calls *calls, Error *error)
+{
+    const struct {
+        Workers **pool;
+        int threads;
+        bool is_needed;
+    } pools[] = {
+        {&calls->workers, WORKER_THREADS, true},
+        {&calls->fetchers, FETCHER_THREADS, calls->service.fetcher != NULL},
+        {&calls->decoders, DECODER_THREADS, calls->service.sight.takes_images},
+    };
+    for (size_t i = 0; i < COUNT_OF(pools); i++) {
+        *pools[i].pool = pools[i].is_needed ? workers_open(pools[i].threads, error) : NULL;
+        if (pools[i].is_needed && !*pools[i].pool) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void close_pools(Calls *calls)
+{
+    workers_close(calls->workers);
+    workers_close(calls->fetchers);
+    workers_close(calls->decoders);
+    calls->workers = calls->fetchers = calls->decoders = NULL;
+}
+
 bool server_run(Server *server, const Runtime *runtime, Error *error)
 {
     Calls *calls = &server->calls;
@@ -333,7 +397,6 @@ bool server_run(Server *server, const Runtime *runtime, Error *error)
         .tokenizer = runtime->tokenizer,
         .chat_template = runtime->chat_template,
         .answers = runtime->answers,
-        .responses = store_create(STORE_LIMITS),
         .model = server->options.model,
         .names = server->options.model_names,
         .name_count = server->options.model_name_count,
@@ -344,8 +407,12 @@ bool server_run(Server *server, const Runtime *runtime, Error *error)
         calls->service.grammars =
             shelf_create(runtime->tokenizer, calls->service.rules->vocabulary, SHELF_MAX_BYTES);
     }
-    calls->workers = workers_open(error);
-    if (!calls->workers) {
+    set_up_images(server, runtime);
+    StoreLimits limits = STORE_LIMITS;
+    limits.max_bytes *= service_max_body_bytes(&calls->service) / HTTP_MAX_BODY_BYTES;
+    calls->service.responses = store_create(limits);
+    if (!open_pools(calls, error)) {
+        close_pools(calls);
         return false;
     }
     run_loop(server);
@@ -355,8 +422,7 @@ bool server_run(Server *server, const Runtime *runtime, Error *error)
         *error = server->stop_reason;
         return false;
     }
-    workers_close(calls->workers);
-    calls->workers = NULL;
+    close_pools(calls);
     return true;
 }
 
@@ -371,6 +437,7 @@ void server_close(Server *server)
     free(server->calls.metrics.replicas);
     shelf_free(server->calls.service.grammars);
     store_free(server->calls.service.responses);
+    image_fetcher_close(server->fetcher);
     inbox_close(server->calls.inbox);
     if (server->base) {
         event_base_free(server->base);

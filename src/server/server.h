@@ -7,6 +7,8 @@
  *     routes               which function answers which path
  *     job, generation      what to generate and what has come, in no dialect's terms
  *     turn, content, roles what the dialects of a chat share on the way to a job
+ *     attachments, downloads
+ *                          a request's images, and those of them that are remote
  *     openai/, anthropic/, responses/
  *                          the dialects: JSON to a job, and a generation to JSON
  *
@@ -26,10 +28,14 @@ typedef struct {
     size_t api_key_count; /* 0 lets anyone in */
     const char *model;    /* where the weights came from */
     const char *const *model_names;
-    size_t model_name_count; /* at least 1; answers carry the first */
-    double shutdown_timeout; /* the seconds that SIGTERM leaves to the requests under way */
-    bool force_usage;        /* in every stream of OpenAI's chats and completions */
-    bool echo_request_ids;   /* a client's X-Request-Id comes back in place of ours */
+    size_t model_name_count;        /* at least 1; answers carry the first */
+    double shutdown_timeout;        /* the seconds that SIGTERM leaves to the requests under way */
+    bool force_usage;               /* in every stream of OpenAI's chats and completions */
+    bool echo_request_ids;          /* a client's X-Request-Id comes back in place of ours */
+    const char *const *media_hosts; /* that images may be fetched from */
+    size_t media_host_count;
+    int max_images;   /* of one request; negative for as many as the server can */
+    bool drops_media; /* a text stands in for what the model cannot take */
     CorsOptions cors;
     Log log;
 } ServerOptions;

@@ -2,6 +2,14 @@
 
 #include <string.h>
 
+#include "server/http.h"
+
+size_t service_max_body_bytes(const Service *service)
+{
+    return service->sight.takes_images || service->drops_media ? HTTP_MAX_IMAGE_BODY_BYTES
+                                                               : HTTP_MAX_BODY_BYTES;
+}
+
 bool service_check_model(const Service *service, const Json *body, Error *error)
 {
     const char *name = "";

@@ -20,7 +20,16 @@ typedef struct {
     size_t name_count;
     time_t started;
     bool force_usage; /* as if each stream asked for it, in every chunk */
+
+    Sight sight;
+    size_t max_images;                  /* of one request */
+    bool drops_media;                   /* a text stands in for what the model cannot take */
+    const struct ImageFetcher *fetcher; /* NULL unless some hosts are allowed */
+    struct Downloads *downloads;        /* only in the copy that one body is read with */
 } Service;
+
+/* Larger where a conversation may carry images. */
+size_t service_max_body_bytes(const Service *service);
 
 /* A request may leave "model" out, but may not name another. */
 bool service_check_model(const Service *service, const Json *body, Error *error);

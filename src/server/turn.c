@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "server/content.h"
+#include "server/downloads.h"
 #include "server/generation.h"
 #include "server/openai/reading.h"
 #include "server/roles.h"
@@ -18,6 +19,24 @@ static const Unsupported UNSUPPORTED[] = {
 
 /* Templates know the switch by one of these names. */
 static const char *const THINKING_VARIABLES[] = {"enable_thinking", "thinking"};
+
+Turn turn_new(const Service *service, const Json *body, const char *messages_field,
+              const char *limit_field)
+{
+    return (Turn){
+        .service = service,
+        .attachments = attachments_new(service, body, messages_field),
+        .demands = NO_DEMANDS,
+        .messages_field = messages_field,
+        .limit_field = limit_field,
+    };
+}
+
+void turn_free(Turn *turn)
+{
+    conversation_free(&turn->conversation);
+    attachments_free(&turn->attachments);
+}
 
 /* What the request says under one name holds for the other too, or a default of the server's under
  * that one would win. */
@@ -75,7 +94,8 @@ static bool blame_own_field(const Turn *turn, Error *error)
 {
     const Error cause = *error;
     const char *field = NULL;
-    if (strcmp(cause.field, "prompt") == 0 || strcmp(cause.field, "messages") == 0) {
+    if (strcmp(cause.field, "prompt") == 0 || strcmp(cause.field, "messages") == 0 ||
+        strcmp(cause.field, "images") == 0) {
         field = turn->messages_field;
     } else if (strcmp(cause.field, "max_tokens") == 0) {
         field = turn->limit_field;
@@ -95,6 +115,9 @@ static bool blame_own_field(const Turn *turn, Error *error)
 bool turn_make_prompt(const Service *service, const Json *body, Turn *turn, const Job *job,
                       Prompt *prompt, Error *error)
 {
+    if (service->downloads && downloads_are_due(service->downloads)) {
+        return error_set(error, ERROR_BUSY, "the remote images have yet to be fetched");
+    }
     PromptOptions options = prompt_options(service, job);
     Conversation *conversation = &turn->conversation;
     bool ok = service_check_tokenizer(service, turn->messages_field, error) &&
@@ -128,6 +151,9 @@ bool turn_make_job(const Service *service, const Json *body, Turn *turn, Job *jo
         !turn_make_prompt(service, body, turn, job, job->prompts, error)) {
         return false;
     }
+    job->attachments = turn->attachments;
+    turn->attachments = (Attachments){0};
+    attachments_place(&job->attachments, job->prompts);
     if (turn->limit_gives_way) {
         int64_t room = service->rules->max_model_len - (int64_t)job->prompts->tokens.count;
         job->request.max_tokens = (int)MIN(job->request.max_tokens, MAX(room, 1));

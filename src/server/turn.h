@@ -11,8 +11,9 @@ typedef enum {
     THINKING_OFF,
 } Thinking;
 
-/* Begin with NEW_TURN(), and end with conversation_free(). */
 typedef struct {
+    const Service *service;
+    Attachments attachments;   /* the conversation's images */
     Conversation conversation; /* its continue_final_message is the default for the body's */
     Demands demands;           /* but for the tools, which are the conversation's */
     const char *effort;        /* or NULL */
@@ -24,15 +25,17 @@ typedef struct {
     const char *limit_field;
 } Turn;
 
-#define NEW_TURN(messages, limit) \
-    ((Turn){.demands = NO_DEMANDS, .messages_field = (messages), .limit_field = (limit)})
+Turn turn_new(const Service *service, const Json *body, const char *messages_field,
+              const char *limit_field);
+
+void turn_free(Turn *turn);
 
 /* Fills an empty prompt. It first reads the template's fields that vLLM adds to every dialect, such
- * as chat_template_kwargs. `job` is as for prompt_options(). */
+ * as chat_template_kwargs. `job` is as for prompt_options(). It fails while downloads are due. */
 bool turn_make_prompt(const Service *service, const Json *body, Turn *turn, const Job *job,
                       Prompt *prompt, Error *error);
 
-/* Completes and checks a job whose settings have been read. */
+/* Completes and checks a job whose settings have been read. The job takes over the images. */
 bool turn_make_job(const Service *service, const Json *body, Turn *turn, Job *job, Error *error);
 
 /* The length of the prompt, as "input_tokens" in an object of the given kind, which may be NULL. */

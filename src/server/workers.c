@@ -10,13 +10,9 @@
 /* A shorter task cannot have touched much memory. */
 #define TRIM_AFTER_SECONDS 0.025
 
-enum {
-    WORKER_COUNT = 4,
-    MAX_LARGE_RUNNING = WORKER_COUNT - 1,
-};
-
 struct Workers {
-    pthread_t threads[WORKER_COUNT];
+    pthread_t *threads;
+    int max_large_running;
     int thread_count;
     pthread_mutex_t lock; /* guards all below */
     pthread_cond_t changed;
@@ -29,7 +25,7 @@ struct Workers {
 static Task *next_task(const Workers *workers)
 {
     Task *task = TAILQ_FIRST(&workers->waiting);
-    while (task && task->is_large && workers->large_running == MAX_LARGE_RUNNING) {
+    while (task && task->is_large && workers->large_running == workers->max_large_running) {
         task = TAILQ_NEXT(task, link);
     }
     return task;
@@ -66,13 +62,15 @@ static void *work(void *workers)
     return NULL;
 }
 
-Workers *workers_open(Error *error)
+Workers *workers_open(int thread_count, Error *error)
 {
     Workers *workers = memory_new(1, sizeof *workers);
+    workers->threads = memory_new((size_t)thread_count, sizeof *workers->threads);
+    workers->max_large_running = thread_count - 1;
     pthread_mutex_init(&workers->lock, NULL);
     pthread_cond_init(&workers->changed, NULL);
     TAILQ_INIT(&workers->waiting);
-    for (; workers->thread_count < WORKER_COUNT; workers->thread_count++) {
+    for (; workers->thread_count < thread_count; workers->thread_count++) {
         int status = pthread_create(&workers->threads[workers->thread_count], NULL, work, workers);
         if (status != 0) {
             errno = status;
@@ -106,5 +104,6 @@ void workers_close(Workers *workers)
     }
     pthread_cond_destroy(&workers->changed);
     pthread_mutex_destroy(&workers->lock);
+    free(workers->threads);
     free(workers);
 }

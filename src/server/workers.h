@@ -16,7 +16,7 @@ typedef struct Task {
     TAILQ_ENTRY(Task) link;
 } Task;
 
-Workers *workers_open(Error *error);
+Workers *workers_open(int thread_count, Error *error);
 
 void workers_add(Workers *workers, Task *task);
 

@@ -33,7 +33,7 @@ static void test_a_small_task_passes_large_ones(void **state)
     sem_init(&signals.gate, 0, 0);
     sem_init(&signals.done, 0, 0);
     Error error = {0};
-    Workers *workers = workers_open(&error);
+    Workers *workers = workers_open(4, &error);
     assert_non_null(workers);
     Task large[LARGE_TASKS];
     for (int i = 0; i < LARGE_TASKS; i++) {

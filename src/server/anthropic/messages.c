@@ -1,4 +1,5 @@
 /* From Anthropic's messages and their blocks to the conversation type. */
+#include <stdio.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -11,29 +12,27 @@
 
 /* One of their messages becomes several of ours if it holds tools' results. */
 typedef struct {
-    Conversation *conversation;
+    ContentReader content; /* its message is the one that further blocks go to, or NULL */
     const char *role;
-    Message *message;      /* that further blocks go to, or NULL */
-    const char *separator; /* before the next text */
+    char place[PLACE_BYTES]; /* of the block */
 } Reader;
 
 typedef bool BlockReader(Reader *reader, Json *block, Error *error);
 
 static Message *open_message(Reader *reader)
 {
-    if (!reader->message) {
-        reader->message = conversation_add(reader->conversation, reader->role, "", 0);
-        reader->separator = "";
+    ContentReader *content = &reader->content;
+    if (!content->message) {
+        content->message = conversation_add(&content->turn->conversation, reader->role, "", 0);
+        content->follows_text = false;
     }
-    return reader->message;
+    return content->message;
 }
 
-static bool read_text_block(Reader *reader, Json *block, Error *error)
+static bool read_content_block(Reader *reader, Json *block, Error *error)
 {
-    Buffer *content = &open_message(reader)->content;
-    buffer_append_text(content, reader->separator);
-    reader->separator = "\n";
-    return content_read_part(block, content, error);
+    open_message(reader);
+    return content_read_part(&reader->content, block, reader->place, error);
 }
 
 static bool read_thinking(Reader *reader, Json *block, Error *error)
@@ -64,7 +63,8 @@ static bool read_tool_use(Reader *reader, Json *block, Error *error)
         return false;
     }
     message_add_call(open_message(reader), id, name, json_object_get(json_member(block, "input")));
-    reader->separator = ""; /* the text around a call is one content, as it was sampled */
+    /* The text around a call is one content, as it was sampled. */
+    reader->content.follows_text = false;
     return true;
 }
 
@@ -76,11 +76,12 @@ static bool read_tool_result(Reader *reader, Json *block, Error *error)
         !json_read_bool(block, "is_error", &failed, error)) {
         return false;
     }
-    reader->message = NULL;
-    Message *result = conversation_add(reader->conversation, "tool", "", 0);
+    Turn *turn = reader->content.turn;
+    reader->content.message = NULL;
+    Message *result = conversation_add(&turn->conversation, "tool", "", 0);
     result->tool_call_id = string_copy(id);
     buffer_append_text(&result->content, failed ? "Error: " : "");
-    return content_read(json_member(block, "content"), &result->content, error);
+    return content_read_member(turn, block, "content", reader->place, result, error);
 }
 
 static const struct {
@@ -107,12 +108,12 @@ static bool read_block(Reader *reader, Json *block, Error *error)
         }
         return BLOCKS[i].read(reader, block, error);
     }
-    return read_text_block(reader, block, error);
+    return read_content_block(reader, block, error);
 }
 
-static bool read_message(const Json *json, Conversation *conversation, Error *error)
+static bool read_message(const Json *json, size_t index, Turn *turn, Error *error)
 {
-    Reader reader = {.conversation = conversation};
+    Reader reader = {.content.turn = turn};
     if (!read_name(json, "role", &reader.role, error)) {
         return false;
     }
@@ -125,6 +126,7 @@ static bool read_message(const Json *json, Conversation *conversation, Error *er
         open_message(&reader);
     }
     for (size_t i = 0; i < count; i++) {
+        snprintf(reader.place, sizeof reader.place, "messages[%zu]: content[%zu]", index, i);
         if (!read_block(&reader, json_object_array_get_idx(content, i), error)) {
             return error_prefix(error, "content[%zu]", i);
         }
@@ -138,25 +140,25 @@ static bool is_billing_header(const Json *block)
     return strncmp(text, BILLING_HEADER, strlen(BILLING_HEADER)) == 0 && !strchr(text, '\n');
 }
 
-static bool read_system(Json *system, Conversation *conversation, Error *error)
+static bool read_system(Json *system, Turn *turn, Error *error)
 {
-    Reader reader = {.conversation = conversation, .role = "system"};
+    Reader reader = {.content.turn = turn, .role = "system", .place = "system"};
     if (!json_object_is_type(system, json_type_array)) {
         return !system || content_read(system, &open_message(&reader)->content, error);
     }
     for (size_t i = 0; i < json_object_array_length(system); i++) {
         Json *block = json_object_array_get_idx(system, i);
-        if (!is_billing_header(block) && !read_text_block(&reader, block, error)) {
+        if (!is_billing_header(block) && !read_content_block(&reader, block, error)) {
             return false;
         }
     }
     return true;
 }
 
-bool anthropic_read_messages(const Json *body, Conversation *conversation, Error *error)
+bool anthropic_read_messages(const Json *body, Turn *turn, Error *error)
 {
     Error cause = {0};
-    if (!read_system(json_member(body, "system"), conversation, &cause)) {
+    if (!read_system(json_member(body, "system"), turn, &cause)) {
         return error_field(error, "system", "system: %s", cause.message);
     }
     Json *messages = json_member(body, "messages");
@@ -165,10 +167,11 @@ bool anthropic_read_messages(const Json *body, Conversation *conversation, Error
         return error_field(error, "messages", "messages must be an array of at least one message");
     }
     for (size_t i = 0; i < json_object_array_length(messages); i++) {
-        if (!read_message(json_object_array_get_idx(messages, i), conversation, &cause)) {
+        if (!read_message(json_object_array_get_idx(messages, i), i, turn, &cause)) {
             return error_field(error, "messages", "messages[%zu]: %s", i, cause.message);
         }
     }
+    Conversation *conversation = &turn->conversation;
     const Message *last = &conversation->messages[conversation->count - 1];
     conversation->continue_final_message =
         strcmp(last->role, "assistant") == 0 && !last->tool_calls;

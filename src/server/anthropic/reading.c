@@ -102,7 +102,7 @@ static bool read_output_config(const Json *body, Turn *turn, Error *error)
 static bool read_turn(const Json *body, Turn *turn, Error *error)
 {
     return refuse_unsupported(body, UNSUPPORTED, COUNT_OF(UNSUPPORTED), error) &&
-           anthropic_read_messages(body, &turn->conversation, error) &&
+           anthropic_read_messages(body, turn, error) &&
            conversation_read_tools(&turn->conversation, body, read_tool, NULL, error) &&
            read_choice_of_tool(body, &turn->demands, error) && read_thinking(body, turn, error) &&
            read_output_config(body, turn, error);
@@ -123,7 +123,7 @@ static bool reword_overflow(const Service *service, const Job *job, Error *error
 
 bool anthropic_read_job(const Service *service, const Json *body, Job *job, Error *error)
 {
-    Turn turn = NEW_TURN("messages", "max_tokens");
+    Turn turn = turn_new(service, body, "messages", "max_tokens");
     turn.limit_gives_way = json_member(body, "max_tokens") != NULL;
     job->carry_reasoning =
         strcmp(member_text(json_member(body, "thinking"), "display"), "omitted") == 0;
@@ -132,15 +132,15 @@ bool anthropic_read_job(const Service *service, const Json *body, Job *job, Erro
         read_stop_strings(service, body, "stop_sequences", job, error) &&
         json_read_int(body, "max_tokens", 1, INT_MAX, &job->request.max_tokens, error) &&
         (turn_make_job(service, body, &turn, job, error) || reword_overflow(service, job, error));
-    conversation_free(&turn.conversation);
+    turn_free(&turn);
     return ok;
 }
 
 bool anthropic_count_tokens(const Service *service, const Json *body, Buffer *json, Error *error)
 {
-    Turn turn = NEW_TURN("messages", "max_tokens");
+    Turn turn = turn_new(service, body, "messages", "max_tokens");
     bool ok =
         read_turn(body, &turn, error) && turn_count_tokens(service, body, &turn, NULL, json, error);
-    conversation_free(&turn.conversation);
+    turn_free(&turn);
     return ok;
 }

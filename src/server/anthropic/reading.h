@@ -4,6 +4,6 @@
 #include "server/turn.h"
 
 /* `system` and `messages`. */
-bool anthropic_read_messages(const Json *body, Conversation *conversation, Error *error);
+bool anthropic_read_messages(const Json *body, Turn *turn, Error *error);
 
 bool anthropic_read_job(const Service *service, const Json *body, Job *job, Error *error);

@@ -1,4 +1,5 @@
 /* From OpenAI's messages to the conversation type. */
+#include <stdio.h>
 #include <string.h>
 
 #include "base/memory.h"
@@ -33,7 +34,7 @@ static bool read_calls(const Json *calls, Message *message, Error *error)
     return true;
 }
 
-static bool read_message(const Json *json, Conversation *conversation, Error *error)
+static bool read_message(const Json *json, const char *place, Turn *turn, Error *error)
 {
     const char *role = "";
     const char *name = NULL;
@@ -50,26 +51,28 @@ static bool read_message(const Json *json, Conversation *conversation, Error *er
     if (!*role) {
         return error_set(error, ERROR_INVALID, "a message must be an object with a role");
     }
-    Message *message = conversation_add(conversation, role, "", 0);
+    Message *message = conversation_add(&turn->conversation, role, "", 0);
     message->name = string_copy(name);
     message->tool_call_id = string_copy(tool_call_id);
     const char *reasoning = json_member(json, "reasoning") ? "reasoning" : "reasoning_content";
-    return content_read(json_member(json, "content"), &message->content, error) &&
+    return content_read_member(turn, json, "content", place, message, error) &&
            read_text(json, "refusal", &message->content, error) &&
            read_text(json, reasoning, &message->reasoning, error) &&
            read_calls(tool_calls, message, error);
 }
 
-static bool read_messages(const Json *body, Conversation *conversation, Error *error)
+static bool read_messages(const Json *body, Turn *turn, Error *error)
 {
     Json *messages = json_member(body, "messages");
     if (!json_object_is_type(messages, json_type_array)) {
         return error_field(error, "messages", "messages must be an array of messages");
     }
     for (size_t i = 0; i < json_object_array_length(messages); i++) {
+        char place[PLACE_BYTES];
+        snprintf(place, sizeof place, "messages[%zu]", i);
         Error cause = {0};
-        if (!read_message(json_object_array_get_idx(messages, i), conversation, &cause)) {
-            return error_field(error, "messages", "messages[%zu]: %s", i, cause.message);
+        if (!read_message(json_object_array_get_idx(messages, i), place, turn, &cause)) {
+            return error_field(error, "messages", "%s: %s", place, cause.message);
         }
     }
     return true;
@@ -112,30 +115,30 @@ bool read_tool_choice(const Json *body, Demands *demands, Error *error)
                "tool_choice must be \"none\", \"auto\" or \"required\", or name one function");
 }
 
-static bool read_conversation(const Json *body, Conversation *conversation, Error *error)
+static bool read_conversation(const Json *body, Turn *turn, Error *error)
 {
-    return conversation_read_tools(conversation, body, read_tool, NULL, error) &&
-           read_messages(body, conversation, error);
+    return conversation_read_tools(&turn->conversation, body, read_tool, NULL, error) &&
+           read_messages(body, turn, error);
 }
 
 bool read_chat_prompt(const Service *service, const Json *body, const Job *job, Prompt *prompt,
                       Error *error)
 {
-    Turn turn = NEW_TURN("messages", "max_tokens");
-    bool ok = read_conversation(body, &turn.conversation, error) &&
+    Turn turn = turn_new(service, body, "messages", "max_tokens");
+    bool ok = read_conversation(body, &turn, error) &&
               turn_make_prompt(service, body, &turn, job, prompt, error);
-    conversation_free(&turn.conversation);
+    turn_free(&turn);
     return ok;
 }
 
 bool read_chat_job(const Service *service, const Json *body, const char *limit_field, Job *job,
                    Error *error)
 {
-    Turn turn = NEW_TURN("messages", limit_field);
-    bool ok = read_conversation(body, &turn.conversation, error) &&
+    Turn turn = turn_new(service, body, "messages", limit_field);
+    bool ok = read_conversation(body, &turn, error) &&
               read_tool_choice(body, &turn.demands, error) &&
               demands_read_response_format(body, &turn.demands, error) &&
               turn_make_job(service, body, &turn, job, error);
-    conversation_free(&turn.conversation);
+    turn_free(&turn);
     return ok;
 }

@@ -60,7 +60,8 @@ bool read_token_ids(const Service *service, const Json *array, const char *field
 PromptOptions prompt_options(const Service *service, const Job *job)
 {
     PromptOptions options = {.tokenizer = service->tokenizer,
-                             .vocabulary = service->rules->vocabulary};
+                             .vocabulary = service->rules->vocabulary,
+                             .image_token = service->sight.image_token};
     if (job) {
         /* A text's score must not depend on what was asked before. */
         bool is_scored = job->echo && job->request.top_logprobs != STEP_NO_LOGPROBS;

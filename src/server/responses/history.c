@@ -85,9 +85,9 @@ static bool open_response(References *references, const char *item_id, Error *er
     }
     free(id);
     buffer_free(&text);
-    return references->bytes_read <= RESPONSES_MAX_INPUT_BYTES ||
+    return references->bytes_read <= RESPONSES_MAX_REFERRED_BYTES ||
            error_field(error, "input", "input may refer to at most %d bytes of stored responses",
-                       RESPONSES_MAX_INPUT_BYTES);
+                       RESPONSES_MAX_REFERRED_BYTES);
 }
 
 /* Each item can be referred to once, so that a short body cannot stand for a huge input. */

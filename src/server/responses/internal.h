@@ -12,7 +12,7 @@
 #include "server/turn.h"
 
 enum {
-    RESPONSES_MAX_INPUT_BYTES = 32 * 1024 * 1024, /* as JSON, with what the store supplies */
+    RESPONSES_MAX_REFERRED_BYTES = 32 * 1024 * 1024, /* of responses that references lead to */
 };
 
 #define RESPONSE_ID_PREFIX "resp_"
@@ -30,8 +30,7 @@ typedef struct {
 Json *responses_gather_input(const Service *service, const Json *body, Error *error);
 
 /* Errors count items from `first_own`, the first that the request itself sent. */
-bool responses_read_items(const Json *items, size_t first_own, Conversation *conversation,
-                          Error *error);
+bool responses_read_items(const Json *items, size_t first_own, Turn *turn, Error *error);
 
 /* Reads `tools` and `tool_choice`. `names` becomes ResponseState.tools. */
 bool responses_read_tools(const Json *body, Turn *turn, Json *names, Error *error);

@@ -1,5 +1,6 @@
 /* From the items of an input to the conversation type. One answer of the assistant's is a run of
  * items here: its reasoning, its message and its calls. */
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,7 +8,12 @@
 #include "server/content.h"
 #include "server/responses/internal.h"
 
-typedef bool ItemReader(const Json *item, Conversation *conversation, Error *error);
+typedef struct {
+    Turn *turn;
+    char place[PLACE_BYTES]; /* of the item */
+} Reader;
+
+typedef bool ItemReader(const Json *item, Reader *reader, Error *error);
 
 /* The last message if it is the assistant's, or NULL. */
 static Message *last_answer(Conversation *conversation)
@@ -22,8 +28,9 @@ static Message *add_answer(Conversation *conversation)
     return conversation_add(conversation, "assistant", "", 0);
 }
 
-static bool read_message(const Json *item, Conversation *conversation, Error *error)
+static bool read_message(const Json *item, Reader *reader, Error *error)
 {
+    Conversation *conversation = &reader->turn->conversation;
     const char *role = NULL;
     if (!read_name(item, "role", &role, error)) {
         return false;
@@ -34,12 +41,13 @@ static bool read_message(const Json *item, Conversation *conversation, Error *er
     if (!goes_on) {
         message = conversation_add(conversation, role, "", 0);
     }
-    return content_read(json_member(item, "content"), &message->content, error);
+    return content_read_member(reader->turn, item, "content", reader->place, message, error);
 }
 
 /* From the best that the client has kept of it. */
-static bool read_reasoning(const Json *item, Conversation *conversation, Error *error)
+static bool read_reasoning(const Json *item, Reader *reader, Error *error)
 {
+    Conversation *conversation = &reader->turn->conversation;
     Buffer text = {0};
     bool ok = content_read(json_member(item, "content"), &text, error);
     if (text.size == 0) {
@@ -60,13 +68,14 @@ static bool read_reasoning(const Json *item, Conversation *conversation, Error *
     return ok;
 }
 
-static bool add_call(const Json *item, Json *arguments, Conversation *conversation, Error *error)
+static bool add_call(const Json *item, Json *arguments, Reader *reader, Error *error)
 {
     const char *id = NULL;
     const char *name = NULL;
     if (!read_name(item, "call_id", &id, error) || !read_name(item, "name", &name, error)) {
         return false;
     }
+    Conversation *conversation = &reader->turn->conversation;
     Message *message = last_answer(conversation);
     char *shown = responses_tool_name(member_text(item, "namespace"), name);
     message_add_call(message ? message : add_answer(conversation), id, shown,
@@ -75,30 +84,30 @@ static bool add_call(const Json *item, Json *arguments, Conversation *conversati
     return true;
 }
 
-static bool read_function_call(const Json *item, Conversation *conversation, Error *error)
+static bool read_function_call(const Json *item, Reader *reader, Error *error)
 {
-    return add_call(item, json_member(item, "arguments"), conversation, error);
+    return add_call(item, json_member(item, "arguments"), reader, error);
 }
 
-static bool read_custom_call(const Json *item, Conversation *conversation, Error *error)
+static bool read_custom_call(const Json *item, Reader *reader, Error *error)
 {
     Json *arguments = json_object_new_object();
     json_object_object_add(arguments, CUSTOM_PARAMETER,
                            json_object_get(json_member(item, "input")));
-    bool ok = add_call(item, arguments, conversation, error);
+    bool ok = add_call(item, arguments, reader, error);
     json_object_put(arguments);
     return ok;
 }
 
-static bool read_call_output(const Json *item, Conversation *conversation, Error *error)
+static bool read_call_output(const Json *item, Reader *reader, Error *error)
 {
     const char *id = NULL;
     if (!read_name(item, "call_id", &id, error)) {
         return false;
     }
-    Message *result = conversation_add(conversation, "tool", "", 0);
+    Message *result = conversation_add(&reader->turn->conversation, "tool", "", 0);
     result->tool_call_id = string_copy(id);
-    return content_read(json_member(item, "output"), &result->content, error);
+    return content_read_member(reader->turn, item, "output", reader->place, result, error);
 }
 
 static const struct {
@@ -113,7 +122,7 @@ static const struct {
     {"custom_tool_call_output", read_call_output},
 };
 
-static bool read_item(const Json *item, Conversation *conversation, Error *error)
+static bool read_item(const Json *item, Reader *reader, Error *error)
 {
     const char *type = "message";
     if (!json_read_string(item, "type", &type, error)) {
@@ -121,20 +130,24 @@ static bool read_item(const Json *item, Conversation *conversation, Error *error
     }
     for (size_t i = 0; i < COUNT_OF(ITEMS); i++) {
         if (strcmp(type, ITEMS[i].type) == 0) {
-            return ITEMS[i].read(item, conversation, error);
+            return ITEMS[i].read(item, reader, error);
         }
     }
     return error_set(error, ERROR_INVALID, "an item of type %.40s is not supported", type);
 }
 
-bool responses_read_items(const Json *items, size_t first_own, Conversation *conversation,
-                          Error *error)
+bool responses_read_items(const Json *items, size_t first_own, Turn *turn, Error *error)
 {
+    Reader reader = {.turn = turn};
     for (size_t i = 0; i < json_object_array_length(items); i++) {
+        if (i < first_own) {
+            snprintf(reader.place, sizeof reader.place, "stored item %zu", i);
+        } else {
+            snprintf(reader.place, sizeof reader.place, "input[%zu]", i - first_own);
+        }
         Error cause = {0};
-        if (!read_item(json_object_array_get_idx(items, i), conversation, &cause)) {
-            return error_field(error, "input", "input[%zu]: %s", i - MIN(i, first_own),
-                               cause.message);
+        if (!read_item(json_object_array_get_idx(items, i), &reader, &cause)) {
+            return error_field(error, "input", "%s: %s", reader.place, cause.message);
         }
     }
     return true;

@@ -62,19 +62,20 @@ static void keep_settings(const Json *body, Buffer *settings)
     }
 }
 
-static bool keep_input(Json *items, Buffer *input, Error *error)
+static bool keep_input(const Service *service, Json *items, Buffer *input, Error *error)
 {
     write_tree(input, NULL, items);
-    return input->size <= RESPONSES_MAX_INPUT_BYTES ||
+    return input->size <= service_max_body_bytes(service) ||
            error_field(error, "store",
-                       "a stored conversation may be at most %d bytes; set store to false",
-                       RESPONSES_MAX_INPUT_BYTES);
+                       "a stored conversation may be at most %zu bytes; set store to false",
+                       service_max_body_bytes(service));
 }
 
 /* Instructions are this request's own: the next response does not inherit them. */
-static bool read_input(const Service *service, const Json *body, Conversation *conversation,
-                       Buffer *kept, Error *error)
+static bool read_input(const Service *service, const Json *body, Turn *turn, Buffer *kept,
+                       Error *error)
 {
+    Conversation *conversation = &turn->conversation;
     if (json_member(body, "instructions") &&
         !read_text(body, "instructions", &conversation_add(conversation, "system", "", 0)->content,
                    error)) {
@@ -86,10 +87,10 @@ static bool read_input(const Service *service, const Json *body, Conversation *c
     }
     Json *own = json_member(body, "input");
     size_t own_count =
-        json_object_is_type(own, json_type_array) ? json_object_array_length(own) : 0;
-    bool ok = responses_read_items(items, json_object_array_length(items) - own_count, conversation,
-                                   error) &&
-              (!kept || keep_input(items, kept, error));
+        json_object_is_type(own, json_type_array) ? json_object_array_length(own) : own != NULL;
+    bool ok =
+        responses_read_items(items, json_object_array_length(items) - own_count, turn, error) &&
+        (!kept || keep_input(service, items, kept, error));
     json_object_put(items);
     return ok;
 }
@@ -122,7 +123,7 @@ static bool read_turn(const Service *service, const Json *body, Turn *turn, Json
 {
     Json *reasoning = NULL;
     return refuse_unsupported(body, UNSUPPORTED, COUNT_OF(UNSUPPORTED), error) &&
-           read_input(service, body, &turn->conversation, kept, error) &&
+           read_input(service, body, turn, kept, error) &&
            responses_read_tools(body, turn, tool_names, error) &&
            read_format(body, &turn->demands, error) &&
            read_container(body, "reasoning", json_type_object, &reasoning, error) &&
@@ -155,24 +156,24 @@ bool responses_read_job(const Service *service, const Json *body, Job *job, Erro
     job->free_dialect_state = state_free;
     keep_settings(body, &state->settings);
 
-    Turn turn = NEW_TURN("input", "max_output_tokens");
+    Turn turn = turn_new(service, body, "input", "max_output_tokens");
     bool stored = true;
     bool ok = json_read_bool(body, "store", &stored, error) &&
               read_turn(service, body, &turn, state->tools, stored ? &state->input : NULL, error) &&
               read_include(body, job, error) && read_settings(service, body, job, error) &&
               json_read_int(body, turn.limit_field, 1, INT_MAX, &job->request.max_tokens, error) &&
               turn_make_job(service, body, &turn, job, error);
-    conversation_free(&turn.conversation);
+    turn_free(&turn);
     return ok;
 }
 
 bool responses_count_tokens(const Service *service, const Json *body, Buffer *json, Error *error)
 {
-    Turn turn = NEW_TURN("input", "max_output_tokens");
+    Turn turn = turn_new(service, body, "input", "max_output_tokens");
     Json *tool_names = json_object_new_object();
     bool ok = read_turn(service, body, &turn, tool_names, NULL, error) &&
               turn_count_tokens(service, body, &turn, "response.input_tokens", json, error);
     json_object_put(tool_names);
-    conversation_free(&turn.conversation);
+    turn_free(&turn);
     return ok;
 }

@@ -42,7 +42,27 @@ static size_t message_end(const Layout *layout, const TemplateSpan *span)
     return text_end;
 }
 
-void prompt_find_boundaries(const Tokenizer *tokenizer, const PromptText *source, Prompt *prompt)
+/* An image leaves none of its message's text, though it may begin or end that message. */
+static void take_in_images(const ShownImages *images, Prompt *prompt)
+{
+    for (size_t i = 0; i < images->count; i++) {
+        Origin origin = images->items[i].origin;
+        size_t start = prompt->images[i].position;
+        size_t end = start + (size_t)images->items[i].image->tokens;
+        prompt->last_message_end = MAX(prompt->last_message_end, end);
+        if (!(origin & ORIGIN_DIALOGUE)) {
+            prompt->instructions_end = MAX(prompt->instructions_end, end);
+            continue;
+        }
+        prompt->instructions_end = MIN(prompt->instructions_end, start);
+        if (!(origin & ORIGIN_AFTER_LAST_USER)) {
+            prompt->last_user_end = MAX(prompt->last_user_end, end);
+        }
+    }
+}
+
+void prompt_find_boundaries(const Tokenizer *tokenizer, const PromptText *source,
+                            const ShownImages *images, Prompt *prompt)
 {
     const TemplateOutput *rendered = source->rendered;
     const TemplateSpan *first_of_dialogue = NULL;
@@ -67,6 +87,7 @@ void prompt_find_boundaries(const Tokenizer *tokenizer, const PromptText *source
     /* What a template writes before the dialogue, such as how to call tools, is shared too. */
     prompt->instructions_end = first_of_dialogue ? tokens_before(&layout, first_of_dialogue->start)
                                                  : prompt->last_message_end;
+    take_in_images(images, prompt);
 }
 
 static bool ends_with(const char *text, size_t start, size_t end, const char *tag)

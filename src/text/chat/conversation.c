@@ -16,6 +16,28 @@ Message *conversation_add(Conversation *conversation, const char *role, const ch
     return message;
 }
 
+static void push_image(Message *message, MessageImage image)
+{
+    message->images = memory_grow(message->images, &message->image_capacity,
+                                  message->image_count + 1, sizeof image);
+    message->images[message->image_count++] = image;
+}
+
+void message_add_image(Message *message, size_t number, int tokens)
+{
+    push_image(message, (MessageImage){message->content.size, number, tokens});
+}
+
+void message_append(Message *message, const Message *more)
+{
+    for (size_t i = 0; i < more->image_count; i++) {
+        MessageImage image = more->images[i];
+        image.offset += message->content.size;
+        push_image(message, image);
+    }
+    buffer_append(&message->content, buffer_text(&more->content), more->content.size);
+}
+
 void conversation_remove(Conversation *conversation, size_t first, size_t count)
 {
     assert(first + count <= conversation->count);
@@ -30,6 +52,7 @@ void conversation_remove(Conversation *conversation, size_t first, size_t count)
         free(removed[i].name);
         free(removed[i].tool_call_id);
         json_object_put(removed[i].tool_calls);
+        free(removed[i].images);
     }
     conversation->count -= count;
     memmove(removed, removed + count, (conversation->count - first) * sizeof *removed);

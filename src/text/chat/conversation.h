@@ -5,6 +5,13 @@
 #include "base/buffer.h"
 #include "base/json.h"
 
+/* A prompt needs only an image's place and length. Its pixels stay with the caller. */
+typedef struct {
+    size_t offset; /* the bytes of the content that come before it */
+    size_t number; /* by which the caller knows it */
+    int tokens;
+} MessageImage;
+
 typedef struct {
     char *role;
     Buffer content;     /* UTF-8; empty for a null content */
@@ -14,6 +21,9 @@ typedef struct {
     /* NULL, or an array in OpenAI's shape. Arguments given as a JSON string reach the template
      * parsed, as templates expect. */
     Json *tool_calls;
+    MessageImage *images; /* in order */
+    size_t image_count;
+    size_t image_capacity;
 } Message;
 
 typedef struct {
@@ -30,6 +40,12 @@ typedef struct {
  * the pointer holds until the next message is added. */
 Message *conversation_add(Conversation *conversation, const char *role, const char *content,
                           size_t size);
+
+/* Puts an image after the content that the message has so far. */
+void message_add_image(Message *message, size_t number, int tokens);
+
+/* Appends another message's content, with its images. */
+void message_append(Message *message, const Message *more);
 
 /* Drops `count` messages, starting with number `first`. */
 void conversation_remove(Conversation *conversation, size_t first, size_t count);

@@ -1,5 +1,6 @@
 /* What the files of a prompt share. load.c builds a ChatTemplate, render.c makes a conversation's
- * text with it, prompt.c makes the tokens, and boundaries.c finds the messages among them. */
+ * text with it, prompt.c makes the tokens, images.c makes room for images, and boundaries.c finds
+ * the messages among them. */
 #pragma once
 
 #include "text/chat/chat.h"
@@ -33,7 +34,22 @@ enum {
     ORIGIN_ASSISTANT = 1 << 2,
     ORIGIN_DIALOGUE = 1 << 3, /* it is not one of the opening system messages */
     ORIGIN_AFTER_LAST_USER = 1 << 4,
+    ORIGIN_IMAGE_LABEL = 1 << 5, /* it stands for an image; see ShownImages */
 };
+
+typedef struct {
+    const MessageImage *image;
+    Origin origin; /* of its message */
+} ShownImage;
+
+/* A conversation's images. A template writes the same token for each, and may put tools' results
+ * in the order of their calls. So it is run once more with a label for each image: its index here,
+ * and a space. */
+typedef struct {
+    ShownImage *items;
+    size_t count;
+    size_t capacity;
+} ShownImages;
 
 typedef struct {
     EncodeInput input;              /* valid UTF-8 */
@@ -60,5 +76,11 @@ ReasoningState prompt_find_reasoning(const ThinkTags *tags, const TemplateOutput
 bool prompt_encode(const PromptOptions *options, const PromptText *source, Prompt *prompt,
                    Error *error);
 
-/* For a chat that was encoded with `ends`. */
-void prompt_find_boundaries(const Tokenizer *tokenizer, const PromptText *source, Prompt *prompt);
+/* Puts the images in the order of their labels, if the text has each label once. */
+void images_sort_by_labels(ShownImages *images, const TemplateOutput *labelled);
+
+/* These two are for a chat that was encoded with `ends`, which the first keeps in step. */
+bool prompt_expand_images(const PromptOptions *options, const PromptText *source,
+                          const ShownImages *images, Prompt *prompt, Error *error);
+void prompt_find_boundaries(const Tokenizer *tokenizer, const PromptText *source,
+                            const ShownImages *images, Prompt *prompt);

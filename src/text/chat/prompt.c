@@ -1,4 +1,6 @@
 /* Text -> tokens, with the sampled ones in the place of earlier answers. */
+#include <stdlib.h>
+
 #include "text/chat/internal.h"
 #include "text/chat/meaning.h"
 #include "text/tokenizer/characters.h"
@@ -209,5 +211,6 @@ bool text_prompt(const PromptOptions *options, const char *text, size_t size,
 void prompt_free(Prompt *prompt)
 {
     tokens_free(&prompt->tokens);
+    free(prompt->images);
     *prompt = (Prompt){0};
 }

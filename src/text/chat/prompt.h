@@ -13,7 +13,13 @@ typedef struct {
     size_t context;
     /* If not 0, the rows of the model's embedding table. A tokenizer may have more tokens. */
     int32_t vocabulary;
+    int32_t image_token; /* that the template writes once for an image */
 } PromptOptions;
+
+typedef struct {
+    size_t position; /* of its first token */
+    size_t number;   /* its MessageImage's */
+} PlacedImage;
 
 /* A zeroed one is empty. */
 typedef struct {
@@ -25,6 +31,9 @@ typedef struct {
     size_t instructions_end; /* after the opening system messages and tools */
     size_t last_user_end;    /* after the last message that the user wrote */
     size_t last_message_end; /* before the generation prompt */
+
+    PlacedImage *images; /* all of the conversation's, in the order of the tokens */
+    size_t image_count;
 } Prompt;
 
 /* Fills an empty prompt from a text as it is, control tokens and all. Errors are ERROR_INVALID on

@@ -34,6 +34,8 @@ static const struct {
 typedef struct {
     const TemplateVariant *variant;
     bool is_harmony;
+    bool labels_images;
+    ShownImages images;
     Json *object;
     TemplateMark *marks;
     size_t mark_count;
@@ -91,6 +93,56 @@ static const char *role_for(const TemplateVariant *variant, const char *role)
     return strcmp(role, "developer") == 0 && !knows_developer ? "system" : role;
 }
 
+static Json *add_part(Json *parts, const char *type)
+{
+    Json *part = json_object_new_object();
+    json_object_object_add(part, "type", json_object_new_string(type));
+    json_object_array_add(parts, part);
+    return part;
+}
+
+static void add_text_part(Json *parts, const Buffer *content, size_t start, size_t end)
+{
+    if (start < end) {
+        Json *text = json_object_new_string_len(content->data + start, (int)(end - start));
+        json_object_object_add(add_part(parts, "text"), "text", text);
+    }
+}
+
+static void add_image_part(Variables *variables, Json *parts, ShownImage image)
+{
+    ShownImages *images = &variables->images;
+    if (variables->labels_images) {
+        char *label = string_format("%zu ", images->count);
+        Json *text = marked(variables, json_object_new_string(label), ORIGIN_IMAGE_LABEL);
+        json_object_object_add(add_part(parts, "text"), "text", text);
+        free(label);
+    } else {
+        add_part(parts, "image");
+    }
+    images->items = memory_grow(images->items, &images->capacity, images->count + 1, sizeof image);
+    images->items[images->count++] = image;
+}
+
+/* A string, unless the message has images: then parts, in transformers' shape. */
+static Json *describe_content(Variables *variables, const Message *message, const Buffer *content,
+                              Origin origin)
+{
+    if (message->image_count == 0) {
+        return string_of(content);
+    }
+    Json *parts = json_object_new_array();
+    size_t done = 0;
+    for (size_t i = 0; i < message->image_count; i++) {
+        const MessageImage *image = &message->images[i];
+        add_text_part(parts, content, done, image->offset);
+        add_image_part(variables, parts, (ShownImage){image, origin});
+        done = image->offset;
+    }
+    add_text_part(parts, content, done, content->size);
+    return parts;
+}
+
 static Json *describe_message(Variables *variables, const Message *message, Origin origin,
                               bool continued)
 {
@@ -108,7 +160,8 @@ static Json *describe_message(Variables *variables, const Message *message, Orig
     Buffer content = {0};
     buffer_append(&content, message->content.data, message->content.size);
     buffer_append_text(&content, continued ? CONTINUE_TAG " " : "");
-    json_object_object_add(object, "content", string_of(&content));
+    json_object_object_add(object, "content",
+                           describe_content(variables, message, &content, origin));
     buffer_free(&content);
 
     if (message->reasoning.data) {
@@ -179,11 +232,15 @@ static Json *copy_default_kwargs(const ChatTemplate *chat)
 }
 
 static Variables describe(const ChatTemplate *chat, const TemplateVariant *variant,
-                          const Conversation *conversation)
+                          const Conversation *conversation, bool labels_images)
 {
     Json *object = copy_default_kwargs(chat);
     Variables variables = {
-        .variant = variant, .is_harmony = tags_are_harmony(chat->think_tags), .object = object};
+        .variant = variant,
+        .is_harmony = tags_are_harmony(chat->think_tags),
+        .labels_images = labels_images,
+        .object = object,
+    };
     json_object_object_add(object, "documents", NULL);
     if (conversation->template_kwargs) {
         json_object_object_foreach(conversation->template_kwargs, key, value)
@@ -205,6 +262,13 @@ static Variables describe(const ChatTemplate *chat, const TemplateVariant *varia
     json_object_object_add(object, "add_generation_prompt",
                            json_object_new_boolean(conversation->add_generation_prompt));
     return variables;
+}
+
+static void variables_free(Variables *variables)
+{
+    json_object_put(variables->object);
+    free(variables->marks);
+    free(variables->images.items);
 }
 
 const char *chat_find_own_field(const Json *kwargs)
@@ -298,11 +362,10 @@ bool chat_render(const ChatTemplate *chat, const Conversation *conversation, Tem
     if (is_harmony) {
         harmony_fit_conversation(conversation, &fitted);
     }
-    Variables variables = describe(chat, variant, is_harmony ? &fitted : conversation);
+    Variables variables = describe(chat, variant, is_harmony ? &fitted : conversation, false);
     bool ok = (!is_harmony || harmony_fit_effort(variables.object, error)) &&
               run_template(&variables, output, error);
-    json_object_put(variables.object);
-    free(variables.marks);
+    variables_free(&variables);
     conversation_free(&fitted);
     if (!ok) {
         return false;
@@ -311,6 +374,29 @@ bool chat_render(const ChatTemplate *chat, const Conversation *conversation, Tem
         return error_field(error, "messages", "the messages or tools are not valid UTF-8");
     }
     return !conversation->continue_final_message || cut_at_tag(&output->text, error);
+}
+
+/* In the order in which the template shows them. Free their items. */
+static ShownImages list_images(const ChatTemplate *chat, const Conversation *conversation)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < conversation->count; i++) {
+        count += conversation->messages[i].image_count;
+    }
+    if (count == 0) {
+        return (ShownImages){0};
+    }
+    Variables variables = describe(chat, variant_for(chat, conversation), conversation, true);
+    TemplateOutput labelled = {0};
+    Error ignored;
+    if (count > 1 && run_template(&variables, &labelled, &ignored)) {
+        images_sort_by_labels(&variables.images, &labelled);
+    }
+    template_output_free(&labelled);
+    ShownImages images = variables.images;
+    variables.images = (ShownImages){0};
+    variables_free(&variables);
+    return images;
 }
 
 static bool encode(const ChatTemplate *chat, const PromptOptions *options,
@@ -338,10 +424,13 @@ static bool encode(const ChatTemplate *chat, const PromptOptions *options,
     };
     tokenizer_find_markers(options->tokenizer, &variant_for(chat, conversation)->source,
                            &source.input.markers);
-    bool ok = prompt_encode(options, &source, prompt, error);
+    ShownImages images = list_images(chat, conversation);
+    bool ok = prompt_encode(options, &source, prompt, error) &&
+              prompt_expand_images(options, &source, &images, prompt, error);
     if (ok) {
-        prompt_find_boundaries(options->tokenizer, &source, prompt);
+        prompt_find_boundaries(options->tokenizer, &source, &images, prompt);
     }
+    free(images.items);
     tokens_free(&source.input.markers);
     offsets_free(&ends);
     free(guards);
