@@ -1,10 +1,11 @@
 // The chat: sending, stopping, errors and the API key.
 
 import { checkKey, KeyRefused, setKey, streamChat } from "./api.js";
-import { addChunk, isUnanswered, messagesOf, newTurn } from "./conversation.js";
+import { attachments, setAttachments, startAttachments } from "./attachments.js";
+import { addChunk, isUnanswered, messagesOf, newTurn, withoutImages } from "./conversation.js";
 import { byId, submitOnEnter } from "./dom.js";
 import { readSettings } from "./settings.js";
-import { recall, remember } from "./storage.js";
+import { recall, remember, tryToRemember } from "./storage.js";
 import { TurnView } from "./turn_view.js";
 
 const FOLLOW_PIXELS = 40; // a reader who has scrolled up further than this is left there
@@ -17,7 +18,7 @@ let stream = null; // the AbortController of the answer under way
 let frame = 0;
 
 function addTurn(turn) {
-  views.push(new TurnView(turn, () => ask("")));
+  views.push(new TurnView(turn, () => ask("", [])));
   transcript.append(views.at(-1).node);
 }
 
@@ -75,8 +76,7 @@ function joinDrafts(...texts) {
   return texts.filter(Boolean).join("\n");
 }
 
-async function answer(question, fields) {
-  const turn = newTurn(question);
+async function answer(turn, fields) {
   stream = new AbortController();
   addTurn(turn);
   redraw();
@@ -86,7 +86,8 @@ async function answer(question, fields) {
   // A question that got nothing goes back to be edited, unless a new chat has been started.
   if (!isComplete && isUnanswered(turn) && views.at(-1)?.turn === turn) {
     views.pop().node.remove();
-    draft.value = joinDrafts(question, draft.value);
+    draft.value = joinDrafts(turn.question, draft.value);
+    setAttachments([...turn.images, ...attachments()]);
   }
   redraw();
   if (document.activeElement === draft && !draft.value) {
@@ -94,8 +95,8 @@ async function answer(question, fields) {
   }
 }
 
-// With no question, it sends the results of the last turn's calls.
-function ask(question) {
+// With no question and no images, it sends the results of the last turn's calls.
+function ask(question, images) {
   let fields;
   try {
     fields = readSettings();
@@ -104,11 +105,12 @@ function ask(question) {
     return;
   }
   showError(null);
-  if (question) {
+  if (question || images.length > 0) {
     draft.value = "";
+    setAttachments([]);
   }
   draft.focus();
-  answer(question, fields);
+  answer(newTurn(question, images), fields);
 }
 
 function stopAnswer() {
@@ -139,25 +141,40 @@ async function submitKey(event) {
   }
 }
 
+// A browser keeps a few megabytes. The oldest images go first, and the text stays.
+function saveTurns(turns) {
+  while (!tryToRemember("conversation", turns)) {
+    const oldest = turns.findIndex((turn) => turn.images.length > 0);
+    if (oldest < 0) {
+      return;
+    }
+    turns[oldest] = withoutImages(turns[oldest]);
+  }
+}
+
 function saveChat() {
   const turns = views.map((view) => ({ ...view.turn, finish: view.turn.finish ?? "stopped" }));
   const waiting = stream && turns.length > 0 && isUnanswered(turns.at(-1)) ? turns.pop() : null;
+  tryToRemember("attachments", []); // which leaves their room to the conversation
   remember("draft", joinDrafts(waiting?.question, draft.value));
-  remember("conversation", turns);
+  saveTurns(turns);
+  tryToRemember("attachments", [...waiting?.images ?? [], ...attachments()]);
 }
 
 export function startChat() {
   draft.value = recall("draft", "");
-  recall("conversation", []).forEach(addTurn);
+  setAttachments(recall("attachments", []));
+  recall("conversation", []).forEach((turn) => addTurn({ images: [], ...turn }));
   redraw(views);
   transcript.scrollTop = transcript.scrollHeight;
   addEventListener("pagehide", saveChat);
 
+  startAttachments(showError);
   submitOnEnter(draft);
   byId("composer").addEventListener("submit", (event) => {
     event.preventDefault();
-    if (!stream && draft.value.trim()) {
-      ask(draft.value);
+    if (!stream && (draft.value.trim() || attachments().length > 0)) {
+      ask(draft.value, attachments());
     }
   });
   byId("stop").addEventListener("click", stopAnswer);

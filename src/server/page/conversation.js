@@ -1,9 +1,10 @@
 // A conversation is a list of turns, which are plain data.
 
-// With no question, the turn answers the results of the last turn's calls.
-export function newTurn(question) {
+// With no question and no images, the turn answers the results of the last turn's calls.
+export function newTurn(question, images) {
   return {
     question,
+    images, // data URLs
     reasoning: "",
     content: "",
     calls: [], // each is { id, name, arguments, result }
@@ -62,12 +63,22 @@ function answerMessages({ reasoning, content, calls }) {
   ];
 }
 
+export function withoutImages(turn) {
+  const note = "[The images here were too large to outlive a reload.]";
+  return { ...turn, images: [], question: `${note}\n${turn.question}`.trimEnd() };
+}
+
+function questionContent({ question, images }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return parts.length > 0 ? [...parts, { type: "text", text: question }] : question;
+}
+
 // The messages that ask for the last turn's answer.
 export function messagesOf(system, turns) {
   const messages = system.trim() ? [{ role: "system", content: system }] : [];
   for (const turn of turns) {
-    if (turn.question) {
-      messages.push({ role: "user", content: turn.question });
+    if (turn.question || turn.images.length > 0) {
+      messages.push({ role: "user", content: questionContent(turn) });
     }
     if (turn !== turns.at(-1)) {
       messages.push(...answerMessages(turn));

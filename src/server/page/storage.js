@@ -11,10 +11,19 @@ export function recall(name, fallback) {
   }
 }
 
-export function remember(name, value) {
+// Returns whether the browser took it. If not, no older value is left in its place.
+export function tryToRemember(name, value) {
   try {
+    sessionStorage.removeItem(STORAGE_PREFIX + name);
     sessionStorage.setItem(STORAGE_PREFIX + name, JSON.stringify(value));
-  } catch (error) {
-    console.warn(`The ${name} will not outlive a reload.`, error);
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+export function remember(name, value) {
+  if (!tryToRemember(name, value)) {
+    console.warn(`The ${name} will not outlive a reload.`);
   }
 }

@@ -72,6 +72,10 @@ export class TurnView {
     });
     this.#content.node.classList.add("content");
     const question = turn.question ? [html("p", { class: "question" }, turn.question)] : [];
+    if (turn.images.length > 0) {
+      const images = turn.images.map((src) => html("img", { src, alt: "Attached image" }));
+      question.unshift(html("div", { class: "images" }, ...images));
+    }
     const answer = [this.#details, this.#content.node, this.#form, this.#usage];
     this.node = html("article", {}, ...question, ...answer);
   }
