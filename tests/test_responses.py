@@ -177,7 +177,7 @@ def test_tools_in_the_manner_of_codex(create):
     [
         ("input", None, "input must be"),
         ("input", [], "at least one"),
-        ("input", [user("a"), user([{"type": "input_image"}])], "input[1]: images are not"),
+        ("input", [user("a"), user([{"type": "input_image"}])], "[1]: content[0]: images"),
         ("input", [user([{"type": "input_file"}])], "input_file"),
         ("input", [{"type": "web_search_call"}], "web_search_call"),
         ("input", [{"type": "function_call_output"}], "call_id is required"),
