@@ -1,6 +1,5 @@
 #include "server/writer.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -109,10 +108,21 @@ void write_null(Buffer *json, const char *key)
     buffer_append_text(json, "null");
 }
 
+/* printf would hold the event loop for 25 ms over a long prompt's ids. */
 void write_integer(Buffer *json, const char *key, int64_t value)
 {
+    char text[sizeof "-9223372036854775808"];
+    size_t start = sizeof text;
+    uint64_t rest = value < 0 ? -(uint64_t)value : (uint64_t)value;
+    do {
+        text[--start] = (char)('0' + rest % 10);
+        rest /= 10;
+    } while (rest > 0);
+    if (value < 0) {
+        text[--start] = '-';
+    }
     begin_value(json, key);
-    buffer_printf(json, "%" PRId64, value);
+    buffer_append(json, text + start, sizeof text - start);
 }
 
 void write_float(Buffer *json, const char *key, float value)
