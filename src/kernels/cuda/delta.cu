@@ -297,7 +297,7 @@ void delta_generated(CudaDevice *gpu, const DeltaOp &op)
     assert(delta_head_bytes(op.shape) ==
            (BY_CHANNEL ? sizeof(DeltaChannelState) : sizeof(DeltaState)));
     int rows = gpu->pass.generated.capacity;
-    bool few = op.shape.value_heads * rows <= gpu->multiprocessors;
+    bool few = op.shape.value_heads * rows <= 2 * gpu->multiprocessors;
     launch(gpu, few ? delta_kernel<BY_CHANNEL, 1> : delta_kernel<BY_CHANNEL, 2>,
            {dim3(op.shape.value_heads, rows), THREADS, 0}, op, delta_history(op), gpu->pass.step);
 }

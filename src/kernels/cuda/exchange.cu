@@ -55,6 +55,7 @@ __global__ void __launch_bounds__(THREADS)
     int count = *rows.end * output.rows.width;
     int first = blockIdx.x * SHOT_VALUES + threadIdx.x;
     auto *results = static_cast<float *>(output.rows.data);
+    release_next(); /* which fetches its weights while the term is still being made */
     wait_for_input();
     if (blockIdx.x * SHOT_VALUES >= count) {
         return;

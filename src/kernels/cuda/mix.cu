@@ -121,10 +121,11 @@ void cuda_mix(Device *device, const MixOp *op)
     Grid folds = {dim3(rows, streams.count), norm_threads(stream_width(streams)), 0};
     launch(gpu, fold_kernel, folds, streams, op->norm, step, normed);
 
-    Rows down = multiply_all(&scratch, op->down, normed, FORMAT_F32);
     Rows low = take_rows(&scratch, op->up->shape.columns);
-    launch(gpu, activate_kernel, {dim3(rows), THREADS, 0}, streams, step, down, low);
-
+    if (!mix_down_few(&scratch, *op, normed, low)) {
+        Rows down = multiply_all(&scratch, op->down, normed, FORMAT_F32);
+        launch(gpu, activate_kernel, {dim3(rows), THREADS, 0}, streams, step, down, low);
+    }
     Rows up = multiply_all(&scratch, op->up, low, FORMAT_BF16);
     dim3 blocks(rows, DIVIDE_UP(op->output.width, 8 * THREADS));
     launch(gpu, blend_kernel, {blocks, THREADS, 0}, streams, step, normed, up, op->output);

@@ -2,7 +2,9 @@
  *
  * The matrix down is short and very wide. So a block takes one band over one stream, which it folds
  * and norms for itself, and leaves its splits' sums apart. A block of the second kernel adds those
- * up, takes one band of the matrix up for each stream, and blends their 16 columns. */
+ * up, takes one band of the matrix up for each stream, and blends their 16 columns.
+ *
+ * A few rows keep mix.cu's five launches, but cut the matrix down in the same way. */
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/single.cuh"
 #include "kernels/cuda/streams.cuh"
@@ -17,7 +19,7 @@ struct Mix {
     Product up;
     Pieces down_pieces; /* one band over one stream */
     Pieces up_pieces;   /* one band for each stream */
-    float2 *partials;   /* [split][pair of rows of the matrix down] */
+    float2 *partials;   /* [row][MAX_SPLITS][pair of rows of the matrix down] */
     float *folded;      /* the streams' new values, while blocks still read the old */
     Bf16 *normed;
     Bf16 *output;
@@ -60,8 +62,32 @@ __global__ void __launch_bounds__(NORM_MAX_THREADS, 2) down_kernel(const __grid_
     }
 }
 
-/* Finishes the product down: `low` goes to shared memory, and the gates to the streams. */
-__device__ void activate(const Mix &mix, Bf16 *low)
+/* On the same grid, with a warp for each split, for rows that are normed already. */
+template <Layout LAYOUT>
+__global__ void few_down_kernel(const __grid_constant__ Mix mix, const Step *step)
+{
+    constexpr int ROUND = 5;
+    __shared__ RowProduct::Shared shared;
+    const Pieces &pieces = mix.down_pieces;
+    RowProduct block(pieces, shared);
+    if (warp_index() == 0) {
+        block.fetch(band_at(mix.down.weights, 0, blockIdx.x) + blockIdx.y * pieces.bytes);
+    }
+    int stream = quad_index() * mix.streams.count + blockIdx.y;
+    const Bf16 *input = quad_index() < step->counts.rows
+                            ? mix.normed + stream * stream_width(mix.streams)
+                            : nullptr;
+    __syncthreads();
+    wait_for_input();
+    float4 sums = block.sum_rows<LAYOUT, ROUND>({pieces, 0, warp_index()}, input);
+    int split = 2 * quad_lane() * MAX_SPLITS + blockIdx.y * pieces.splits + warp_index();
+    float2 *to = &mix.partials[split * down_pairs(mix) + blockIdx.x * BAND_ROWS / 2 + quad_index()];
+    to[0] = make_float2(sums.x, sums.z);
+    to[MAX_SPLITS * down_pairs(mix)] = make_float2(sums.y, sums.w);
+}
+
+/* Finishes a row's product down, into `low` and, unless they are NULL, the gates. */
+__device__ void activate(const Mix &mix, int row, Bf16 *low, float *gates)
 {
     constexpr int QUADS = WARP / 4;
     const Weights &weights = mix.down.weights;
@@ -73,7 +99,8 @@ __device__ void activate(const Mix &mix, Bf16 *low)
         float2 partials[MAX_SPLITS];
 #pragma unroll
         for (int i = 0; i < MAX_SPLITS; i++) {
-            partials[i] = i < splits ? mix.partials[i * down_pairs(mix) + pair] : float2{};
+            partials[i] = i < splits ? mix.partials[(row * MAX_SPLITS + i) * down_pairs(mix) + pair]
+                                     : float2{};
         }
         float2 sum = {};
 #pragma unroll
@@ -86,12 +113,22 @@ __device__ void activate(const Mix &mix, Bf16 *low)
             int column = 2 * pair + i;
             if (column < rank) {
                 low[column] = __float2bfloat16(activate_low(mix.streams, values[i]));
-            } else if (blockIdx.x == 0 && column - rank < mix.streams.count) {
-                mix.streams.gates[column - rank] = activate_gate(mix.streams, values[i]);
+            } else if (gates && column - rank < mix.streams.count) {
+                gates[column - rank] = activate_gate(mix.streams, values[i]);
             }
         }
     }
-    __syncthreads();
+}
+
+/* A block takes one row. */
+__global__ void few_activate_kernel(const __grid_constant__ Mix mix, const Step *step, Rows low)
+{
+    int row = blockIdx.x;
+    bool present = row < step->counts.rows;
+    wait_for_input();
+    if (present) {
+        activate(mix, row, row_at<Bf16>(low, row), mix.streams.gates + row * STREAMS_MAX_COUNT);
+    }
 }
 
 /* A block takes 16 columns, and its warps are [stream][split]. In the first warp, lane l of a quad
@@ -114,7 +151,8 @@ __global__ void __launch_bounds__(MAX_SPLITS *WARP, 2) up_kernel(const __grid_co
 
     float2 folded = *reinterpret_cast<const float2 *>(mix.folded + finish.column);
     float2 normed = unpack_pair(*reinterpret_cast<const uint32_t *>(mix.normed + finish.column));
-    activate(mix, block.row());
+    activate(mix, 0, block.row(), blockIdx.x == 0 ? streams.gates : nullptr);
+    __syncthreads();
     block.run(task, block.row());
     __syncthreads();
     if (warp_index() > 0) {
@@ -136,18 +174,50 @@ __global__ void __launch_bounds__(MAX_SPLITS *WARP, 2) up_kernel(const __grid_co
     }
 }
 
+/* False if the matrix down cannot be cut by streams. */
+bool describe_mix(const CudaDevice *gpu, const MixOp &op, Mix *mix)
+{
+    *mix = {op.streams, op.norm, {matrix_weights(op.down)}, {matrix_weights(op.up)}};
+    int width = stream_width(op.streams);
+    mix->down_pieces = plan_pieces(gpu, mix->down.weights, 1, width / TILE_COLUMNS);
+    return width % (mix->down_pieces.split_tiles * TILE_COLUMNS) == 0 &&
+           pieces_fit(mix->down_pieces, width);
+}
+
 } // namespace
+
+bool mix_down_few(Scratch *scratch, const MixOp &op, Rows normed, Rows low)
+{
+    constexpr int THREADS = 192;
+    CudaDevice *gpu = scratch->gpu;
+    const Pass &pass = gpu->pass;
+    Mix mix;
+    if (!describe_mix(gpu, op, &mix)) {
+        return false;
+    }
+    /* Taken for any step, so that planning counts it. */
+    mix.partials = scratch->take<float2>(size_t{MMA_ROWS} * MAX_SPLITS * down_pairs(mix));
+    if (pass.prompt.capacity > 0 || pass.all.capacity > MMA_ROWS) {
+        return false;
+    }
+    mix.normed = static_cast<Bf16 *>(normed.data);
+    Grid down = {dim3(mix.down.weights.bands, op.streams.count), mix.down_pieces.splits * WARP,
+                 static_cast<size_t>(pieces_bytes(mix.down_pieces))};
+    DenseLayouts::with(mix.down.weights.layout, [&](auto layout) {
+        launch(gpu, few_down_kernel<layout.value>, down, mix, pass.step);
+    });
+    launch(gpu, few_activate_kernel, {dim3(pass.all.capacity), THREADS, 0}, mix, pass.step, low);
+    return true;
+}
 
 bool mix_single(CudaDevice *gpu, const MixOp &op)
 {
-    Mix mix = {op.streams, op.norm, {matrix_weights(op.down)}, {matrix_weights(op.up)}};
+    Mix mix;
+    bool suits = describe_mix(gpu, op, &mix);
     int width = stream_width(op.streams);
     int rank = op.up->shape.columns;
-    mix.down_pieces = plan_pieces(gpu, mix.down.weights, 1, width / TILE_COLUMNS);
     mix.up_pieces = plan_pieces(gpu, mix.up.weights, op.streams.count, rank / TILE_COLUMNS);
-    if (width % (mix.down_pieces.split_tiles * TILE_COLUMNS) != 0 ||
-        !pieces_fit(mix.down_pieces, width) || !pieces_fit(mix.up_pieces, rank) ||
-        count_tasks(mix.up_pieces) > MAX_SPLITS) {
+    if (!suits || !pieces_fit(mix.up_pieces, rank) || count_tasks(mix.up_pieces) > MAX_SPLITS) {
         return false;
     }
     Scratch scratch = {gpu};

@@ -1,7 +1,7 @@
-/* The routed mixture of experts. For each type of row: the norm, the router's product and
- * routing, with the shared expert beside them, the two products of the experts, which keep a BF16
- * row for each pair, and the weighted sum. With a narrowing, each of those two products has a
- * kernel before it that rounds. */
+/* The routed mixture of experts. For each type of row: the norm, the router's product, routing, the
+ * two products of the experts, which keep a BF16 row for each pair, with the shared expert's beside
+ * them, and the weighted sum. With a narrowing, each of those two products has a kernel before it
+ * that rounds. */
 #include "kernels/cuda/single.cuh"
 
 namespace
@@ -56,35 +56,7 @@ void multiply_rows(CudaDevice *gpu, Product &product, RowRange range)
     multiply(gpu, product);
 }
 
-/* Returns a row for each pair. */
-const Bf16 *run_experts(Scratch *scratch, const MoeOp *op, const Routing &routing, Product gate_up)
-{
-    CudaDevice *gpu = scratch->gpu;
-    RowRange range = routing.rows;
-    size_t pairs = static_cast<size_t>(range.first + range.capacity) * op->top_k;
-    gate_up.bias = op->gate_up_bias;
-    gate_up.groups = routing.groups;
-    gate_up.pairs_an_input = op->top_k;
-    gate_up.groups_are_new = true;
-    Product down = product_into(scratch, op->down, gate_up.output.rows.data, pairs, FORMAT_BF16);
-    down.bias = op->down_bias;
-    down.groups = routing.groups;
-    down.pairs_an_input = 1;
-    if (gate_up.bits == 0) {
-        multiply_rows(gpu, gate_up, range);
-        multiply_rows(gpu, down, range);
-    } else {
-        multiply(gpu, gate_up);
-        down.rows = range;
-        narrow_input(scratch, &down, op->narrowing,
-                     {op->top_k, routing.chosen, op->down_input_scales});
-        multiply(gpu, down);
-    }
-    return static_cast<const Bf16 *>(down.output.rows.data);
-}
-
-/* One of the shared expert's products. Each runs beside a step of the routing, which leaves most of
- * the GPU idle. */
+/* One of the shared expert's products, which fills the tail of the routed experts' like one. */
 const Bf16 *multiply_shared(Scratch *scratch, const Matrix *matrix, const Bf16 *input,
                             RowRange range)
 {
@@ -96,6 +68,46 @@ const Bf16 *multiply_shared(Scratch *scratch, const Matrix *matrix, const Bf16 *
     product.alongside = true;
     multiply_rows(scratch->gpu, product, range);
     return static_cast<const Bf16 *>(product.output.rows.data);
+}
+
+/* The input may have been narrowed. */
+void multiply_routed(CudaDevice *gpu, Product &product, const Routing &routing)
+{
+    product.groups = routing.groups;
+    if (product.bits == 0) {
+        multiply_rows(gpu, product, routing.rows);
+    } else {
+        multiply(gpu, product);
+    }
+}
+
+/* Everything after the routing. */
+void run_experts(Scratch *scratch, const MoeOp *op, const Routing &routing, Product gate_up,
+                 const Bf16 *normed)
+{
+    CudaDevice *gpu = scratch->gpu;
+    RowRange range = routing.rows;
+    gate_up.bias = op->gate_up_bias;
+    gate_up.pairs_an_input = op->top_k;
+    gate_up.groups_are_new = true;
+    multiply_routed(gpu, gate_up, routing);
+    const Bf16 *hidden = multiply_shared(scratch, op->shared_gate_up, normed, range);
+
+    size_t pairs = static_cast<size_t>(range.first + range.capacity) * op->top_k;
+    Product down = product_into(scratch, op->down, gate_up.output.rows.data, pairs, FORMAT_BF16);
+    down.bias = op->down_bias;
+    down.rows = range;
+    down.pairs_an_input = 1;
+    if (gate_up.bits != 0) {
+        narrow_input(scratch, &down, op->narrowing,
+                     {op->top_k, routing.chosen, op->down_input_scales});
+    }
+    multiply_routed(gpu, down, routing);
+    const Bf16 *shared = multiply_shared(scratch, op->shared_down, hidden, range);
+
+    dim3 blocks(range.capacity, DIVIDE_UP(op->output.rows.width, 8 * THREADS));
+    launch(gpu, combine_kernel, {blocks, THREADS, 0}, routing,
+           static_cast<const Bf16 *>(down.output.rows.data), shared, op->output);
 }
 
 /* Three launches. The shared expert's first product goes with the router's, and its second runs
@@ -166,16 +178,10 @@ void run_moe(CudaDevice *gpu, const MoeOp *op, RowRange range)
         gate_up.input_in_panels = uses_wgmma(gpu, range);
         narrow_input(&scratch, &gate_up, op->narrowing, {}, true);
     }
-    const Bf16 *hidden = multiply_shared(&scratch, op->shared_gate_up, normed, range);
-
     Routing routing = plan_routing(&scratch, op, range);
     routing.logits = router.output.rows;
     route(gpu, routing);
-    const Bf16 *shared = multiply_shared(&scratch, op->shared_down, hidden, range);
-    const Bf16 *results = run_experts(&scratch, op, routing, gate_up);
-
-    dim3 blocks(range.capacity, DIVIDE_UP(op->output.rows.width, 8 * THREADS));
-    launch(gpu, combine_kernel, {blocks, THREADS, 0}, routing, results, shared, op->output);
+    run_experts(&scratch, op, routing, gate_up, normed);
 }
 
 } // namespace

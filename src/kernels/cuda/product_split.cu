@@ -4,8 +4,11 @@
  * that even a small matrix has all of its bytes in flight at once, and their sums are added in warp
  * order. The split depends on the matrix's shape alone. Weights and activations both go straight to
  * registers (see tiles.cuh), a round of tiles at a time. The first round's weights are asked for
- * before the input is ready. */
-#include "kernels/cuda/product.cuh"
+ * before the input is ready.
+ *
+ * Shared memory holds more bytes in flight than registers do. So where a large matrix's band fits
+ * there, a group of 8 rows has it staged (see row_product.cuh). */
+#include "kernels/cuda/row_product.cuh"
 
 namespace
 {
@@ -88,19 +91,27 @@ __device__ Patch load_patch(const Product &product, int index)
     return patch;
 }
 
-/* `partials` is [split][patch][lane]. */
-template <int PATCHES>
+/* `partials` has one for each lane, and the next split's lie `stride` further on. */
 __device__ void store_patch(const Product &product, const Patch &patch, const float4 *partials,
-                            int index)
+                            int stride)
 {
     float2 sums[2] = {};
 #pragma unroll 4
     for (int split = 0; split < blockDim.x / WARP; split++) {
-        float4 partial = partials[(split * PATCHES + index) * WARP + lane_index()];
+        float4 partial = partials[split * stride + lane_index()];
         sums[0] = make_float2(sums[0].x + partial.x, sums[0].y + partial.z);
         sums[1] = make_float2(sums[1].x + partial.y, sums[1].y + partial.w);
     }
     store_sums(product, patch.finish, patch.rows, sums);
+}
+
+__device__ void await_input(const Product &product)
+{
+    if (product.alongside) {
+        go_alongside();
+    } else {
+        wait_for_input();
+    }
 }
 
 /* The grid is (groups, blocks of bands), so blocks that read the same weights run together. */
@@ -141,11 +152,7 @@ __global__ void __maxnreg__(REGISTERS)
             rows[column] != NO_ROW ? reinterpret_cast<const uint4 *>(input) : NULL;
     }
     Patch patch = load_patch<BANDS, COLUMNS>(product, warp_index() % PATCHES);
-    if (product.alongside) {
-        go_alongside();
-    } else {
-        wait_for_input();
-    }
+    await_input(product);
 
     warp.finish();
 #pragma unroll
@@ -159,7 +166,41 @@ __global__ void __maxnreg__(REGISTERS)
         if (index != warp_index()) {
             patch = load_patch<BANDS, COLUMNS>(product, index);
         }
-        store_patch<PATCHES>(product, patch, partials, index);
+        store_patch(product, patch, partials + index * WARP, PATCHES * WARP);
+    }
+    if (product.alongside) {
+        end_alongside();
+    }
+}
+
+/* On the same grid. A warp's sums take the place of its weights. */
+template <Layout LAYOUT>
+__global__ void __maxnreg__(64)
+    staged_kernel(const __grid_constant__ Product product, const __grid_constant__ Pieces pieces)
+{
+    __shared__ RowProduct::Shared shared;
+    if (group_expert(product, blockIdx.x, MMA_ROWS) == NO_EXPERT) {
+        wait_for_input();
+        return;
+    }
+    RowProduct block(pieces, shared);
+    if (warp_index() == 0) {
+        block.fetch(band_at(product.weights, group_slice(product, blockIdx.x), blockIdx.y));
+    }
+    int row = group_row(product, blockIdx.x, MMA_ROWS, quad_index());
+    Patch patch = warp_index() == 0 ? load_patch<1, 1>(product, 0) : Patch{};
+    __syncthreads();
+    await_input(product);
+
+    const Bf16 *input = row != NO_ROW ? input_row(product, row) : nullptr;
+    float4 sums = block.sum_rows<LAYOUT, SPLIT_TILES>({pieces, 0, warp_index()}, input);
+    auto *partials = reinterpret_cast<float4 *>(block.weights);
+    int stride = pieces.split_tiles * tile_bytes(LAYOUT) / sizeof(float4);
+    __syncwarp();
+    partials[warp_index() * stride + lane_index()] = sums;
+    __syncthreads();
+    if (warp_index() == 0) {
+        store_patch(product, patch, partials, stride);
     }
     if (product.alongside) {
         end_alongside();
@@ -179,22 +220,25 @@ void launch_tiling(CudaDevice *gpu, const Product &product)
     launch(gpu, split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS>, grid, product, split_tiles);
 }
 
-/* With half the registers, two of the largest blocks fit on a multiprocessor, and one loads while
- * the other sums. That also pays where wide weights make a few waves of blocks. */
-bool needs_small_blocks(const CudaDevice *gpu, const Product &product)
+bool staging_pays(const CudaDevice *gpu, const Product &product, const Pieces &pieces)
 {
-    const Weights &weights = product.weights;
-    int waves = group_count(product, MMA_ROWS) * weights.bands / gpu->multiprocessors;
-    return weights.band_tiles > 3 * MAX_SPLITS ||
-           (!holds_fp4(weights.layout) && weights.band_tiles > 2 * MAX_SPLITS && waves >= 2 &&
-            waves < 32);
+    int blocks = group_count(product, MMA_ROWS) * product.weights.bands;
+    int least = holds_fp4(pieces.layout) ? 16 * gpu->multiprocessors : gpu->multiprocessors / 2;
+    return product.rows.capacity <= MMA_ROWS && blocks >= least && pieces_fit(pieces, 0);
 }
 
 template <Layout LAYOUT>
 void launch_layout(CudaDevice *gpu, const Product &product)
 {
+    const Weights &weights = product.weights;
+    Pieces pieces = plan_pieces(gpu, weights, 1, weights.band_tiles);
     int group = generated_group_size(product.rows.capacity);
-    if (group == MMA_ROWS && needs_small_blocks(gpu, product)) {
+    if (staging_pays(gpu, product, pieces)) {
+        Grid grid = {dim3(group_count(product, MMA_ROWS), weights.bands), pieces.splits * WARP,
+                     static_cast<size_t>(pieces_bytes(pieces))};
+        launch(gpu, staged_kernel<LAYOUT>, grid, product, pieces);
+    } else if (group == MMA_ROWS && weights.band_tiles > 3 * MAX_SPLITS) {
+        /* Two of the largest blocks fit on a multiprocessor. */
         launch_tiling<LAYOUT, 1, 1, holds_fp4(LAYOUT) ? 2 : 1, 64>(gpu, product);
     } else if (group == MMA_ROWS) {
         /* With 80 registers, a small matrix's blocks are all resident at once. */

@@ -202,6 +202,36 @@ struct RowProduct {
         }
     }
 
+    /* With a row of the step for each of the MMA's columns. `input` is the quad's row in global
+     * memory, from the piece's first column on, or NULL. The loads of a ROUND of tiles wait
+     * together. */
+    template <Layout LAYOUT, int ROUND>
+    __device__ float4 sum_rows(const Task &task, const Bf16 *input) const
+    {
+        const auto *from = reinterpret_cast<const uint4 *>(input + task.first_tile * TILE_COLUMNS +
+                                                           quad_lane() * LANE_COLUMNS);
+        const char *tiles = weights + tile_offset(LAYOUT, task.first_tile);
+        float sums[1][1][4] = {};
+#pragma unroll 1
+        for (int first = 0; first < task.tiles; first += ROUND) {
+            uint4 values[ROUND][2];
+#pragma unroll
+            for (int i = 0; i < 2 * ROUND; i++) {
+                bool present = input && first + i / 2 < task.tiles;
+                values[i / 2][i % 2] =
+                    present ? from[(first + i / 2) * (TILE_COLUMNS / 8) + i % 2] : uint4{};
+            }
+            await_barrier(&shared.barriers[0], 0);
+#pragma unroll
+            for (int i = 0; i < ROUND; i++) {
+                Tile<LAYOUT> tile[1];
+                tile[0].load_shared(tiles + min(first + i, task.tiles - 1) * tile_bytes(LAYOUT));
+                multiply_tile(sums, tile, [&](int, int half) { return values[i][half]; });
+            }
+        }
+        return make_float4(sums[0][0][0], sums[0][0][1], sums[0][0][2], sums[0][0][3]);
+    }
+
     /* The block runs all the splits of its one piece, with the row that it has staged. */
     template <Layout LAYOUT>
     __device__ void run_piece() const

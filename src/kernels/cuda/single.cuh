@@ -33,3 +33,6 @@ void contract_single(CudaDevice *gpu, const Routing &routing, const Product &dow
 
 /* mix_single.cu. False, with nothing launched, if the op's sizes do not suit its kernels. */
 bool mix_single(CudaDevice *gpu, const MixOp &op);
+
+/* Likewise, for up to MMA_ROWS generated rows: the product down and its activation. */
+bool mix_down_few(Scratch *scratch, const MixOp &op, Rows normed, Rows low);

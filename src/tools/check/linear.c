@@ -78,6 +78,7 @@ static const struct {
      {CHECK_MEDIUM, 128, {80, 80}, GATED | BIASED, .activation = {1.5F, 1.702F, 1}}},
     {0, FORMAT_FP8, {CHECK_HUGE, 4096, {8192}, 0, .stride = 67, .groups = 8}},
     {0, FORMAT_NVFP4, {CHECK_SMALL, 64, {96}, TO_F32, .groups = 3}},
+    {0, FORMAT_NVFP4, {CHECK_HUGE, 320, {40001}, TO_F32, .stride = 67}},
 };
 
 /* The larger a case, the fewer of a list's formats it runs in. A case's data follow from its place,
