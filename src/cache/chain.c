@@ -27,6 +27,22 @@ void chain_free(Chain *chain)
 {
     free(chain->types);
     free(chain->keys);
+    free(chain->marks);
+}
+
+static void copy_marks(Chain *chain, const ChainMark *marks, int count)
+{
+    for (int i = 0; i < count; i++) {
+        chain->marks[i] = marks[i];
+    }
+    chain->mark_count = count;
+}
+
+void chain_mark(Chain *chain, const ChainMark *marks, int count)
+{
+    assert(!chain->marks && count <= CHAIN_MAX_MARKS);
+    chain->marks = memory_new(count, sizeof *chain->marks);
+    copy_marks(chain, marks, marks ? count : 0);
 }
 
 void chain_copy(Chain *to, int32_t *tokens, const Chain *from, int rows)
@@ -36,6 +52,7 @@ void chain_copy(Chain *to, int32_t *tokens, const Chain *from, int rows)
     memcpy(tokens, from->tokens, rows * sizeof *tokens);
     memcpy(to->types, from->types, (pages + 1) * sizeof *to->types);
     memcpy(to->keys, from->keys, (to->keyed_pages + 1) * sizeof *to->keys);
+    copy_marks(to, from->marks, from->mark_count);
     chain_key_pages(to, pages);
 }
 
@@ -52,13 +69,40 @@ RowTypes chain_last_types(const Chain *chain, int rows)
     return chain->types[last / PAGE_TOKENS] & among_rows;
 }
 
+/* The first at or after a position. */
+static int find_mark(const Chain *chain, int position)
+{
+    int low = 0;
+    for (int high = chain->mark_count; low < high;) {
+        int middle = (low + high) / 2;
+        if (chain->marks[middle].position < position) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
+/* No token is negative, so this link can pass for no page's. */
+static Digest link_mark(Digest link, ChainMark mark)
+{
+    mark.position = ~mark.position;
+    return digest_extend(link, &mark, sizeof mark);
+}
+
 /* These two make the link of the page where the rows end. */
 static Digest link_tokens(const Chain *chain, int rows)
 {
     int page = (rows - 1) / PAGE_TOKENS;
     int first = page * PAGE_TOKENS;
-    return digest_extend(chain->keys[page].tokens, chain->tokens + first,
-                         (rows - first) * sizeof *chain->tokens);
+    Digest link = digest_extend(chain->keys[page].tokens, chain->tokens + first,
+                                (rows - first) * sizeof *chain->tokens);
+    for (int i = find_mark(chain, first); i < chain->mark_count && chain->marks[i].position < rows;
+         i++) {
+        link = link_mark(link, chain->marks[i]);
+    }
+    return link;
 }
 
 static Digest link_types(const Chain *chain, int rows)

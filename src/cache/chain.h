@@ -1,9 +1,10 @@
 /* What a sequence's state is a function of, and the keys that name it: its tokens, and the type of
- * the row that read each of them.
+ * the row that read each of them, and the images that some of them stand for.
  *
  * A key has two SHA-256 chains with a link for each page, one over tokens and one over row types.
  * They are apart because a new prompt is looked up by its tokens alone, and then takes the row
- * types of what it finds. Nothing here allocates but chain_init(). */
+ * types of what it finds. An image joins the first chain at its first row.
+ * Only chain_init() and chain_mark() allocate. */
 #pragma once
 
 #include "base/digest.h"
@@ -18,18 +19,34 @@ typedef struct {
 /* Bit i is set if a page's row i is a generated row. */
 typedef uint64_t RowTypes;
 
+enum {
+    CHAIN_MAX_MARKS = 4096,
+};
+
+/* Where an image starts, and the hash of all that its rows depend on. */
+typedef struct {
+    int32_t position;
+    Digest key;
+} ChainMark;
+
 typedef struct {
     const int32_t *tokens; /* borrowed */
     RowTypes *types;       /* one for each page */
     CacheKey *keys;        /* keys[i] is that of the first i pages */
     int keyed_pages;
+    ChainMark *marks; /* by position */
+    int mark_count;
 } Chain;
 
 /* The rows from prompt_length on are generated rows. */
 void chain_init(Chain *chain, const int32_t *tokens, int prompt_length, int max_rows);
 void chain_free(Chain *chain);
 
-/* Copies the first rows, with keys for all of their whole pages. `tokens` are `to`'s own. */
+/* Before any key is made: copies the marks. With NULL it only makes room for so many. */
+void chain_mark(Chain *chain, const ChainMark *marks, int count);
+
+/* Copies the first rows, with keys for all of their whole pages. `tokens` are `to`'s own, and it
+ * has room for the marks. */
 void chain_copy(Chain *to, int32_t *tokens, const Chain *from, int rows);
 
 /* Starts the keys. `identity` stands for all that results depend on besides the rows. */

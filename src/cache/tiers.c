@@ -38,6 +38,7 @@ static void add_courier(Tiers *tiers, ErrandKind kind, int max_rows)
     if (kind == ERRAND_FIND) {
         courier->tokens = memory_new(max_rows, sizeof *courier->tokens);
         chain_init(&courier->chain, courier->tokens, max_rows, max_rows);
+        chain_mark(&courier->chain, NULL, MIN(max_rows, CHAIN_MAX_MARKS));
     }
 }
 

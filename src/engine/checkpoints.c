@@ -71,11 +71,13 @@ static void choose_places(const Tiers *tiers, Sequence *sequence)
 static bool same_prompt(const Sequence *a, const Sequence *b)
 {
     int pages = a->prompt_length / PAGE_TOKENS;
-    int rest = a->prompt_length % PAGE_TOKENS;
-    int first = a->prompt_length - rest;
-    return a->prompt_length == b->prompt_length &&
-           digest_equal(&a->chain.keys[pages].tokens, &b->chain.keys[pages].tokens) &&
-           memcmp(a->tokens + first, b->tokens + first, rest * sizeof *a->tokens) == 0;
+    if (a->prompt_length != b->prompt_length ||
+        !digest_equal(&a->chain.keys[pages].tokens, &b->chain.keys[pages].tokens)) {
+        return false;
+    }
+    CacheKey keys[] = {chain_key(&a->chain, a->prompt_length),
+                       chain_key(&b->chain, b->prompt_length)};
+    return digest_equal(&keys[0].tokens, &keys[1].tokens);
 }
 
 static Sequence *first_neighbour(const SequenceList *waiting)

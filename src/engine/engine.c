@@ -232,6 +232,7 @@ static void add_statistics(EngineStatistics *sum, EngineStatistics more)
     sum->generated_rows += more.generated_rows;
     sum->prompt_rows += more.prompt_rows;
     sum->preemptions += more.preemptions;
+    sum->encoded_images += more.encoded_images;
     sum->drafted_runs += more.drafted_runs;
     sum->drafts += more.drafts;
     for (int i = 0; i < STEP_MAX_DRAFTS; i++) {

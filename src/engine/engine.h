@@ -21,7 +21,7 @@ typedef struct Engine Engine;
 /* Never 0, and never used twice by one engine. */
 typedef uint64_t RequestId;
 
-/* One finished step. One that only saved or restored checkpoints has no rows. */
+/* One finished step. One that only copied checkpoints, or worked on an image, has no rows. */
 typedef struct {
     int generated_rows;
     int prompt_rows;
@@ -97,6 +97,7 @@ typedef struct {
     uint64_t generated_rows;
     uint64_t prompt_rows;
     uint64_t preemptions;
+    uint64_t encoded_images;
     uint64_t drafted_runs; /* a sequence's rows in a step, if any of them read drafts */
     uint64_t drafts;
     uint64_t accepted_drafts[STEP_MAX_DRAFTS]; /* by their place in the run */

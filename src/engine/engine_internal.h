@@ -12,6 +12,7 @@
 #include <stdatomic.h>
 
 #include "base/random.h"
+#include "engine/cutter.h"
 #include "engine/router.h"
 #include "engine/scheduler.h"
 #include "engine/warnings.h"
@@ -57,6 +58,7 @@ struct Replica {
     Sequence **ending; /* [ticket_count] collected under the lock, to be ended outside it */
     int ending_count;
     Storage *storage; /* or NULL */
+    Cutter *cutter;   /* NULL without a tower */
     bool has_paused_pinner;
     bool lacks_masks;       /* the newest step in flight does */
     int steps_to_contended; /* in flight, up to the last that has both types of rows */

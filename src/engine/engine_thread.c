@@ -212,7 +212,7 @@ static bool start_step(Replica *replica, const Step *step, Error *error)
     replica->lacks_masks = in_flight > 1 && step->counts.masks > 0;
     /* Such a step is a long gap in every stream already, and pinning would add to it. */
     int generated = step->counts.generated_rows;
-    bool is_contended = generated > 0 && step->counts.rows > generated;
+    bool is_contended = generated > 0 && (step->counts.rows > generated || step->piece.stages > 0);
     if (is_contended) {
         replica->steps_to_contended = in_flight;
     }
@@ -265,6 +265,16 @@ static bool finish_errands(Replica *replica, Error *error)
     return true;
 }
 
+static void end_undecodable(Replica *replica)
+{
+    Error error;
+    PromptImage *failed = replica->cutter ? cutter_take_failure(replica->cutter, &error) : NULL;
+    if (failed) {
+        scheduler_fail_image(replica->scheduler, failed, &error);
+        prompt_image_release(failed);
+    }
+}
+
 /* Keeps the device as far ahead as it can go, and waits for a result only when no further step can
  * be planned. Returns false if the device fails. */
 static bool take_turn(Replica *replica, bool *nothing_to_do, Error *error)
@@ -273,9 +283,14 @@ static bool take_turn(Replica *replica, bool *nothing_to_do, Error *error)
     if (!finish_errands(replica, error)) {
         return false;
     }
+    end_undecodable(replica);
     lock_ram(replica);
     const Step *step = scheduler_plan(scheduler);
     unlock_ram(replica);
+    PromptImage *needed = scheduler_image_to_cut(scheduler);
+    if (needed) {
+        cutter_offer(replica->cutter, needed);
+    }
     tell_of_spills(replica);
     for (Errand *errand = NULL; (errand = scheduler_next_errand(scheduler));) {
         storage_start(replica->storage, errand);

@@ -9,6 +9,9 @@ enum {
     DECODE_STEPS_IN_A_STEP = 3,
     FIRST_ROWS = 2 * PAGE_TOKENS, /* before any step has been timed */
     MOST_ROWS = 1 << 30,
+    FIRST_WORK = 64,
+    /* With no stream to wait for it, a piece only keeps newcomers waiting. */
+    STEPS_IN_A_LONE_PIECE = 4,
 };
 
 /* Attention makes a later row cost more, by how much depends on the model. This errs on the side of
@@ -47,10 +50,27 @@ static void learn_cost(Pacer *pacer, const StepTiming *step)
     }
 }
 
+double pacer_tower_work(const Pacer *pacer, bool is_contended)
+{
+    double cost = MAX(pacer->work_seconds[0], pacer->work_seconds[1]);
+    double work = cost > 0 ? step_seconds(pacer) / cost : FIRST_WORK;
+    return is_contended ? work : STEPS_IN_A_LONE_PIECE * work;
+}
+
+static void learn_tower_cost(Pacer *pacer, const StepTiming *step)
+{
+    double cost = step->seconds / step->tower_work;
+    double known = MAX(pacer->work_seconds[0], pacer->work_seconds[1]);
+    if (step->is_full || step->seconds > step_seconds(pacer) || known == 0 || cost < known) {
+        pacer->work_seconds[1] = pacer->work_seconds[0];
+        pacer->work_seconds[0] = cost;
+    }
+}
+
 void pacer_note(Pacer *pacer, const StepTiming *step)
 {
-    if (step->prompt_rows > 0) {
-        learn_cost(pacer, step);
+    if (step->prompt_rows > 0 || step->tower_work > 0) {
+        (step->prompt_rows > 0 ? learn_cost : learn_tower_cost)(pacer, step);
         pacer->debt += step_contended_seconds(step) * (1 - pacer->share);
         pacer->debt = step->generated_rows > 0 ? pacer->debt : 0;
     } else if (step->generated_rows > 0) {

@@ -155,9 +155,24 @@ static void write_rows(const Run *run, Step *step, StepCounts *written)
     written->sequences++;
 }
 
-void plan_write(const Plan *plan, const StepCopy *copies, Step *step)
+static void place_among_images(const Run *run, int features, StepSequence *written, StepRow *rows)
+{
+    const SequenceImages *images = &run->sequence->images;
+    for (int i = 0; i < written->row_count; i++) {
+        sequence_images_place(images, features, &rows[written->first_row + i]);
+    }
+    StepRow group_start = {.position = run->position / INDEX_GROUP * INDEX_GROUP};
+    sequence_images_place(images, features, &group_start);
+    written->group_drift = group_start.drift;
+}
+
+void plan_write(const Plan *plan, const StepCopy *copies, int features, Step *step)
 {
     *step = step_layout(plan->counts);
+    step->piece = plan->tower.piece;
+    if (plan->tower.pixels) {
+        memcpy(step_pixels(step), plan->tower.pixels, plan->tower.pixel_bytes);
+    }
     memcpy(step_copies(step), copies, plan->counts.copies * sizeof *copies);
     StepCounts written = {0};
     for (int i = 0; i < plan->counts.sequences; i++) {
@@ -167,6 +182,9 @@ void plan_write(const Plan *plan, const StepCopy *copies, Step *step)
             write_token_samples(run, step, &written);
         }
         write_rows(run, step, &written);
+        if (run->sequence->images.count > 0) {
+            place_among_images(run, features, &step_sequences(step)[i], step_rows(step));
+        }
     }
 }
 

@@ -2,7 +2,7 @@
  * runs, this turns them into a Step, and the record later says whom each outcome belongs to. */
 #pragma once
 
-#include "engine/sequence.h"
+#include "engine/encoder.h"
 #include "kernels/device.h"
 
 /* Consecutive rows of one sequence. Among the outcomes its scores come first, then its token, and
@@ -29,6 +29,7 @@ typedef struct {
     int64_t context_tokens; /* as in StepReport */
     int checked_drafts;     /* these two are sums over the runs */
     int wanted_drafts;
+    PlannedPiece tower; /* its pixels last until the step is written */
 
     /* For the pacer. */
     double planned_at;
@@ -75,5 +76,5 @@ bool plan_holds(const Plan *plan, const Sequence *sequence);
  * tokens of all earlier steps. */
 bool plan_write_masks(Plan *plan, const Device *device);
 
-/* `step` has room for step_layout(plan->counts).bytes. */
-void plan_write(const Plan *plan, const StepCopy *copies, Step *step);
+/* `step` has room for step_layout(plan->counts).bytes. `features` is as in an Encoder. */
+void plan_write(const Plan *plan, const StepCopy *copies, int features, Step *step);

@@ -43,6 +43,15 @@ static bool open_storage(Replica *replica, Error *error)
     return replica->storage != NULL;
 }
 
+static bool open_cutter(Replica *replica, Error *error)
+{
+    if (replica->options.rules.images.max_tokens == 0) {
+        return true;
+    }
+    replica->cutter = cutter_open(on_errand_finished, replica, error);
+    return replica->cutter != NULL;
+}
+
 static bool start_thread(Replica *replica, Error *error)
 {
     errno = pthread_create(&replica->thread, NULL, replica_main, replica);
@@ -83,11 +92,13 @@ bool replica_open(Replica *replica, Error *error)
         .ram = &replica->engine->ram,
         .fairness = options->fairness,
         .speculation = options->speculation,
+        .images = options->rules.images,
         .steps_in_flight = options->device->steps_in_flight,
         .least_prompt_rows = options->device->kind == DEVICE_CUDA ? PACER_GPU_ROWS : 0,
         .last_request = random_next(&replica->seeds) >> 2,
     });
-    return open_storage(replica, error) && start_thread(replica, error);
+    return open_storage(replica, error) && open_cutter(replica, error) &&
+           start_thread(replica, error);
 }
 
 void replica_stop(Replica *replica, EngineState state, const Error *failure)
@@ -104,6 +115,7 @@ void replica_stop(Replica *replica, EngineState state, const Error *failure)
 /* The errand of a thread that is stuck belongs to the scheduler. */
 bool replica_free(Replica *replica)
 {
+    cutter_close(replica->cutter);
     bool has_ended = storage_close(replica->storage, 1);
     if (has_ended && replica->scheduler) {
         scheduler_free(replica->scheduler);

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "engine/prompt_image.h"
+
 /* Far above any use, and low enough that no logit is scaled into an infinity or a zero. */
 #define MAX_LOGIT_SCALE 1000.0F
 
@@ -143,11 +145,48 @@ static bool check_logprobs(const char *field, int count, Error *error)
     return true;
 }
 
+static bool has_placeholders(const Request *request, size_t first, size_t end, int32_t token)
+{
+    if (first > request->prompt_length || end > request->prompt_length) {
+        return false;
+    }
+    while (first < end && request->prompt[first] == token) {
+        first++;
+    }
+    return first == end;
+}
+
+static bool check_images(const Request *request, const ImageRules *rules, Error *error)
+{
+    if (request->image_count > 0 && rules->max_tokens == 0) {
+        return error_field(error, "images", "this model takes no images");
+    }
+    size_t end = 0;
+    for (size_t i = 0; i < request->image_count; i++) {
+        RequestImage image = request->images[i];
+        int tokens = prompt_image_plan(image.image)->tokens;
+        if (tokens > rules->max_tokens) {
+            return error_field(error, "images", "images[%zu] has %d tokens; at most %d are allowed",
+                               i, tokens, rules->max_tokens);
+        }
+        if (image.position < end ||
+            !has_placeholders(request, image.position, image.position + tokens, rules->token)) {
+            return error_field(
+                error, "images",
+                "images[%zu] needs the token %d at %d positions of its own, from %zu", i,
+                rules->token, tokens, image.position);
+        }
+        end = image.position + tokens;
+    }
+    return check_count("images", request->image_count, REQUEST_MAX_IMAGES, error);
+}
+
 bool request_check(const Request *request, const RequestRules *rules, Error *error)
 {
     const char *stops = "stop_token_ids";
     return check_lengths(request, rules, error) &&
            check_tokens("prompt", request->prompt, request->prompt_length, rules, error) &&
+           check_images(request, &rules->images, error) &&
            check_count(stops, request->stop_token_count, REQUEST_MAX_STOP_TOKENS, error) &&
            check_tokens(stops, request->stop_token_ids, request->stop_token_count, rules, error) &&
            check_sampling(&request->sampling, error) && check_biases(request, rules, error) &&

@@ -2,6 +2,7 @@
  * a caller that finds a stop string cancels, and one that wants n choices makes n requests. */
 #pragma once
 
+#include "base/digest.h"
 #include "base/error.h"
 #include "kernels/step.h"
 
@@ -9,6 +10,7 @@ enum {
     REQUEST_NO_MAX_TOKENS = -1, /* as many as RequestRules allow */
     REQUEST_MAX_STOP_TOKENS = 256,
     REQUEST_MAX_BIASES = 1024,
+    REQUEST_MAX_IMAGES = 4096,
     RULES_MAX_END_TOKENS = 64,
 };
 
@@ -85,6 +87,16 @@ typedef struct {
     size_t boundaries[BOUNDARY_COUNT];
 } Request;
 
+/* Zeroed if an engine takes no images. */
+typedef struct {
+    int max_tokens; /* of one */
+    int32_t token;
+    int merge_size;  /* a token's side, in patches */
+    int token_bytes; /* of its patches' pixels */
+    int stages;      /* as in StepPiece */
+    Digest identity; /* the tower's */
+} ImageRules;
+
 /* What an engine accepts, and what its model prefers. */
 typedef struct {
     int vocabulary;
@@ -93,6 +105,7 @@ typedef struct {
     int end_token_count;
     Sampling sampling;      /* the defaults */
     int default_max_tokens; /* 0 lets an answer run to the end of the context */
+    ImageRules images;
 } RequestRules;
 
 /* The defaults, with no prompt yet. */
@@ -128,7 +141,7 @@ typedef enum {
     FINISH_STOP,   /* the last token is an end token, or one of stop_token_ids */
     FINISH_LENGTH, /* max_tokens, the end of the context, or a guide that cannot go on */
     FINISH_CANCELLED,
-    FINISH_ERROR, /* the engine failed */
+    FINISH_ERROR, /* the engine failed, or an image would not decode again */
 } FinishReason;
 
 /* Its pointers are valid during the call only. */

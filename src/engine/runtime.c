@@ -134,6 +134,8 @@ static void choose_limits(Start *start)
     runtime->speculation =
         settings_speculation(&start->settings.drafts, model_drafts(runtime->model));
     start->limits = scheduler_limits_with_drafts(start->limits, runtime->speculation.most);
+    ImageRules images = start_image_rules(start);
+    start->limits = scheduler_limits_with_images(start->limits, &images);
     if (runtime->speculation.source == DRAFTS_FROM_REPEATS) {
         log_line(&start->options->log, LOG_INFO, "speculation: ngram, up to %d drafts a step",
                  runtime->speculation.most);
@@ -176,6 +178,16 @@ static bool plan_steps(Start *start, Error *error)
                      runtime->max_num_batched_tokens, runtime->max_num_seqs);
     }
     return false;
+}
+
+/* All that comes before the pool. */
+static bool make_working_memory(Start *start, Error *error)
+{
+    if (!plan_steps(start, error) || !make_slots(start, error)) {
+        return false;
+    }
+    PoolFacts facts = pool_facts(start);
+    return start_make_tower_room(start, &facts, error);
 }
 
 static bool make_pool(Start *start, Error *error)
@@ -282,6 +294,7 @@ EngineOptions start_engine_options(const Start *start)
         .rules.sampling.min_p = start->sampling.min_p,
         .rules.sampling.repetition_penalty = start->sampling.repetition_penalty,
         .rules.default_max_tokens = start->sampling.max_tokens,
+        .rules.images = runtime->sight.takes_images ? start_image_rules(start) : (ImageRules){0},
         .observer = start->options->observer,
         .log = start->options->log,
     };
@@ -360,7 +373,7 @@ bool start_load(Start *start, Error *error)
 
 bool start_divide_memory(Start *start, Error *error)
 {
-    return plan_steps(start, error) && make_slots(start, error) && make_pool(start, error);
+    return make_working_memory(start, error) && make_pool(start, error);
 }
 
 bool runtime_rehearse(const RuntimeOptions *options, Runtime *runtime, Error *misfit, Error *error)
@@ -372,7 +385,7 @@ bool runtime_rehearse(const RuntimeOptions *options, Runtime *runtime, Error *mi
         return false;
     }
     choose_drafter(&start); /* and download none */
-    if (!start_load(&start, error) || !plan_steps(&start, error) || !make_slots(&start, error)) {
+    if (!start_load(&start, error) || !make_working_memory(&start, error)) {
         return false;
     }
     if (!make_pool(&start, misfit)) {

@@ -41,3 +41,15 @@ EngineOptions start_engine_options(const Start *start);
 
 /* Closes a runtime's model and device. */
 void runtime_close_model(Runtime *runtime);
+
+/* ---- runtime_images.c ---- */
+
+/* By the replica's own model. */
+ImageRules start_image_rules(const Start *start);
+
+/* Just before the pool. It drops a tower that would leave that too little for the context that was
+ * asked for, or less than half of the default one that it would hold otherwise. */
+bool start_make_tower_room(Start *start, const PoolFacts *facts, Error *error);
+
+/* After the tiers. A runtime takes images only if all of its replicas do. */
+void start_open_sight(const Start *first);

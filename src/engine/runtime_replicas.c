@@ -178,6 +178,9 @@ static bool make_tiers(Opening *first, const RuntimeOptions *options, Error *err
     first->start.options = options;
     bool ok = start_make_tiers(&first->start, error);
     first->start.options = &first->options;
+    if (ok) {
+        start_open_sight(&first->start);
+    }
     return ok;
 }
 
@@ -203,17 +206,30 @@ static bool open_folder(const Start *whole, Error *error)
     return ok;
 }
 
-/* Whether the start has failed while memory was divided, beside a drafter that nobody asked for.
- * Ranks that are processes cannot start again. */
-static bool may_blame_drafter(const Start *whole)
+/* A part that nobody asked for, and that a start can do without. */
+typedef enum {
+    SPARE_NOTHING,
+    SPARE_TOWER,
+    SPARE_DRAFTER,
+} Spare;
+
+/* What to leave out, if the start has failed while memory was divided. Ranks that are processes
+ * cannot start again. */
+static Spare find_spare(const Start *whole)
 {
     const Runtime *runtime = whole->runtime;
     const Runtime *last = runtime_replica(runtime, runtime->replica_count - 1);
-    return runtime->speculation.source == DRAFTS_FROM_DEVICE && !last->pool &&
-           !whole->settings.drafts.is_asked_for && whole->options->launch.ranks == 0;
+    if (runtime->max_num_seqs == 0 || last->pool || whole->options->launch.ranks > 0) {
+        return SPARE_NOTHING;
+    }
+    if (model_tower(runtime->model)) {
+        return SPARE_TOWER;
+    }
+    bool has_drafter = runtime->speculation.source == DRAFTS_FROM_DEVICE;
+    return has_drafter && !whole->settings.drafts.is_asked_for ? SPARE_DRAFTER : SPARE_NOTHING;
 }
 
-static Runtime *try_opening(const RuntimeOptions *options, bool *blames_drafter, Error *error)
+static Runtime *try_opening(const RuntimeOptions *options, Spare *spare, Error *error)
 {
     atomic_bool abandoned = false;
     Start whole = {.options = options, .abandoned = &abandoned};
@@ -238,7 +254,7 @@ static Runtime *try_opening(const RuntimeOptions *options, bool *blames_drafter,
         start_find_drafter(&whole);
     }
     if (!runtime->folder || !open_folder(&whole, error)) {
-        *blames_drafter = may_blame_drafter(&whole);
+        *spare = find_spare(&whole);
         runtime_close(runtime);
         return NULL;
     }
@@ -247,17 +263,20 @@ static Runtime *try_opening(const RuntimeOptions *options, bool *blames_drafter,
 
 Runtime *runtime_open(const RuntimeOptions *options, Error *error)
 {
-    bool blames_drafter = false;
-    Runtime *runtime = try_opening(options, &blames_drafter, error);
-    if (!blames_drafter) {
-        return runtime;
+    RuntimeOptions lesser = *options;
+    for (;;) {
+        Spare spare = SPARE_NOTHING;
+        Runtime *runtime = try_opening(&lesser, &spare, error);
+        if (spare == SPARE_NOTHING) {
+            return runtime;
+        }
+        bool is_tower = spare == SPARE_TOWER;
+        log_line(&options->log, LOG_WARNING,
+                 "starting again as with %s, since beside the model's %s, %s",
+                 is_tower ? "--language-model-only" : "--no-speculation",
+                 is_tower ? "vision tower" : "drafter", error->message);
+        *(is_tower ? &lesser.language_model_only : &lesser.no_speculation) = true;
     }
-    log_line(&options->log, LOG_WARNING,
-             "starting again as with --no-speculation, since beside the model's drafter, %s",
-             error->message);
-    RuntimeOptions without = *options;
-    without.no_speculation = true;
-    return try_opening(&without, &blames_drafter, error);
 }
 
 void runtime_close(Runtime *runtime)
@@ -272,6 +291,7 @@ void runtime_close(Runtime *runtime)
         runtime_close_model(&runtime->others[i - 1]);
     }
     runtime_close_model(runtime);
+    sound_images_free(runtime->sight.sound);
     answer_memory_free(runtime->answers);
     if (runtime->chat_template) {
         chat_template_free(runtime->chat_template);

@@ -55,6 +55,7 @@ Scheduler *scheduler_new(const SchedulerOptions *options)
     Scheduler *scheduler = memory_new(1, sizeof *scheduler);
     scheduler->limits = limits;
     scheduler->speculation = options->speculation;
+    scheduler->encoder = encoder_new(&options->images, limits);
     scheduler->arrivals = options->last_request;
     scheduler->pacer.share =
         fairness->prefill_share ? fairness->prefill_share : DEFAULT_PREFILL_SHARE;
@@ -140,6 +141,7 @@ static void stop_running(Scheduler *scheduler, Sequence *sequence)
 {
     TAILQ_REMOVE(&scheduler->running, sequence, link);
     scheduler->statistics.running--;
+    encoder_forget(&scheduler->encoder, sequence);
     cache_release(&scheduler->tiers.device, &sequence->table);
     if (!sequence_is_restoring(sequence)) {
         scheduler->free_slots[scheduler->free_slot_count++] = sequence->slot;

@@ -30,6 +30,9 @@ StepCounts scheduler_limits(int max_num_seqs, int max_num_batched_tokens, int ma
 /* Such limits, with room for so many drafts of a sequence. */
 StepCounts scheduler_limits_with_drafts(StepCounts limits, int drafts);
 
+/* Likewise, with room for a tower's work. */
+StepCounts scheduler_limits_with_images(StepCounts limits, const ImageRules *rules);
+
 typedef struct {
     StepCounts limits;
     CacheOptions cache;
@@ -39,6 +42,7 @@ typedef struct {
     Cache *ram;
     Fairness fairness;
     Speculation speculation;
+    ImageRules images;
     int steps_in_flight;
     int least_prompt_rows; /* as in the Pacer */
     uint64_t last_request; /* requests are numbered on from here */
@@ -66,7 +70,7 @@ void scheduler_hold_decoding(Scheduler *scheduler, bool hold);
 
 /* The next step, valid until the next call. NULL if steps_in_flight steps are in flight already, if
  * drafts depend on one that is, or if nothing can run until one of the other calls here is made, be
- * it only to set the time. A step may hold copies and no rows. */
+ * it only to set the time. A step may hold copies or a piece of an image, and no rows. */
 const Step *scheduler_plan(Scheduler *scheduler);
 
 int scheduler_steps_in_flight(const Scheduler *scheduler);
@@ -81,6 +85,11 @@ void scheduler_commit(Scheduler *scheduler, const StepResult *result);
 /* As tiers_next_errand() and tiers_finish(). */
 Errand *scheduler_next_errand(Scheduler *scheduler);
 void scheduler_finish_errand(Scheduler *scheduler, Errand *errand);
+
+/* NULL, or an image that will soon be encoded and has no patches yet. Another thread is to cut it.
+ * If that fails, the second ends the requests that have it. */
+PromptImage *scheduler_image_to_cut(const Scheduler *scheduler);
+void scheduler_fail_image(Scheduler *scheduler, const PromptImage *image, const Error *error);
 
 /* From now on, all that is only in RAM is written to the disk. */
 void scheduler_flush(Scheduler *scheduler);

@@ -1,6 +1,7 @@
 /* What the parts of the scheduler share: scheduler.c follows requests from their arrival to their
  * end, scheduler_admit.c says which starts next, scheduler_plan.c chooses each step's rows,
- * scheduler_drafts.c adds drafts to them, and scheduler_results.c takes what comes back. */
+ * scheduler_drafts.c adds drafts to them, scheduler_images.c has the tower's turns, and
+ * scheduler_results.c takes what comes back. */
 #pragma once
 
 #include "engine/checkpoints.h"
@@ -25,6 +26,7 @@ struct Scheduler {
 
     Speculation speculation;
     RowCosts row_costs;
+    Encoder encoder;
 
     Plan plans[SCHEDULER_MAX_STEPS_IN_FLIGHT]; /* a ring: the steps in flight */
     int plan_capacity;
@@ -75,6 +77,15 @@ void scheduler_add_drafts(const Scheduler *scheduler, Run *run, DraftRoom room);
 
 /* Whether the next step is better planned once those in flight are done. */
 bool scheduler_awaits_drafts(Scheduler *scheduler);
+
+/* Whether a prompt stands at an image that is still being decoded, or for which the tower is taken.
+ */
+bool scheduler_awaits_image(const Scheduler *scheduler, const Sequence *sequence);
+
+/* Whether its next turn goes to the tower. The second gives it that, in a step with no prompt rows.
+ */
+bool scheduler_encodes_next(const Scheduler *scheduler, const Sequence *sequence);
+void scheduler_add_piece(Scheduler *scheduler, Plan *plan, Sequence *sequence);
 
 /* Before a step is planned: lets those go on, or go, whose checkpoints were waiting for room. */
 void scheduler_save_deferred(Scheduler *scheduler);

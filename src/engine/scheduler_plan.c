@@ -92,10 +92,11 @@ static void plan_generated_rows(Scheduler *scheduler, Plan *plan)
 
 /* ---- Prompt rows ---- */
 
-static bool is_at_prompt_row(const Sequence *sequence)
+static bool is_at_prompt_row(const Scheduler *scheduler, const Sequence *sequence)
 {
     return !sequence_is_paused(sequence) &&
-           !chain_is_generated(&sequence->chain, sequence->planned);
+           !chain_is_generated(&sequence->chain, sequence->planned) &&
+           !scheduler_awaits_image(scheduler, sequence);
 }
 
 static int page_start(int position)
@@ -127,14 +128,15 @@ static bool is_excused(const Scheduler *scheduler, const Plan *plan, const Seque
     return majority > 0 && prompt->prompt_length - prompt->cached_tokens <= scheduler->limits.rows;
 }
 
-/* Adds the sequence's prompt rows up to its next checkpoint or generated row, or whole pages of
- * them, or none. Returns false if the step had no room for them all. */
+/* Adds the sequence's prompt rows up to its next checkpoint, generated row or image, or whole pages
+ * of them, or none. Returns false if the step had no room for them all. */
 static bool add_prompt_run(Scheduler *scheduler, Plan *plan, Sequence *sequence)
 {
     int first = sequence->planned;
     int reach = first + rows_left(scheduler, plan, first);
     int samples_left = scheduler->limits.samples - plan->counts.samples;
-    int goal = checkpoints_next_cut(sequence, MIN(sequence->prompt_length, reach + 1));
+    int limit = encoder_row_limit(&scheduler->encoder, sequence);
+    int goal = checkpoints_next_cut(sequence, MIN(limit, reach + 1));
     goal = chain_type_end(&sequence->chain, first, goal);
     for (int end = goal <= reach ? goal : page_start(reach); end > first;
          end = page_start(end - 1)) {
@@ -156,7 +158,7 @@ static int lanes_taken(const Scheduler *scheduler, const Sequence *before)
     int count = 0;
     const Sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
-        count += is_at_prompt_row(sequence) && sequence->priority <= before->priority;
+        count += is_at_prompt_row(scheduler, sequence) && sequence->priority <= before->priority;
     }
     return count;
 }
@@ -183,7 +185,7 @@ static Sequence *next_prompt(const Scheduler *scheduler, const Plan *plan)
     int lanes = 0;
     Sequence *sequence = NULL;
     TAILQ_FOREACH (sequence, &scheduler->running, link) {
-        if (!is_at_prompt_row(sequence)) {
+        if (!is_at_prompt_row(scheduler, sequence)) {
             continue;
         }
         bool has_lane = lanes++ < scheduler->lanes;
@@ -212,6 +214,12 @@ static void plan_prompt_rows(Scheduler *scheduler, Plan *plan)
 {
     while (!plan->is_full) {
         Sequence *sequence = next_prompt(scheduler, plan);
+        if (sequence && scheduler_encodes_next(scheduler, sequence)) {
+            if (plan->counts.rows == plan->counts.generated_rows) {
+                scheduler_add_piece(scheduler, plan, sequence);
+            }
+            return;
+        }
         if (sequence) {
             plan->is_full = !add_prompt_run(scheduler, plan, sequence);
             continue;
@@ -267,12 +275,12 @@ static const Step *plan_step(Scheduler *scheduler)
     choose_rows(scheduler, plan);
     Cache *cache = &scheduler->tiers.device;
     plan->counts.copies = cache->copy_count;
-    if (plan->counts.rows == 0 && plan->counts.copies == 0) {
+    if (plan->counts.rows == 0 && plan->counts.copies == 0 && plan->tower.piece.stages == 0) {
         return NULL;
     }
     scheduler->plan_count++;
     scheduler->tiers.steps_planned++;
-    plan_write(plan, cache->copies, scheduler->step);
+    plan_write(plan, cache->copies, scheduler->encoder.features, scheduler->step);
     cache_clear_copies(cache);
     save_prompts(scheduler, plan);
     return scheduler->step;

@@ -121,19 +121,21 @@ static void time_step(Scheduler *scheduler, const Plan *plan, const StepReport *
         .prompt_rows = report->prompt_rows,
         .excused_rows = plan->excused_rows,
         .prompt_position = plan->prompt_positions / MAX(report->prompt_rows, 1),
+        .tower_work = plan->tower.work,
         .is_full = plan->is_full,
         .withholds = plan->withholds,
     };
     scheduler->committed_at = now;
     pacer_note(&scheduler->pacer, &timing);
-    if (timing.prompt_rows == 0 && timing.generated_rows > 0) {
+    bool serves_prompts = timing.prompt_rows > 0 || timing.tower_work > 0;
+    if (!serves_prompts && timing.generated_rows > 0) {
         /* A draft's cost is that of making it and of checking it, which may fall in two steps. */
         bool are_made = scheduler->speculation.source == DRAFTS_FROM_DEVICE;
         double unchecked = are_made ? plan->wanted_drafts - plan->checked_drafts : 0;
         row_costs_note(&scheduler->row_costs, timing.generated_rows + unchecked / 2,
                        timing.seconds);
     }
-    if (timing.prompt_rows > 0 && timing.generated_rows > 0) {
+    if (serves_prompts && timing.generated_rows > 0) {
         scheduler->statistics.contended_prefill_seconds += step_contended_seconds(&timing);
     } else if (timing.withholds) {
         scheduler->statistics.contended_decode_seconds += timing.seconds;

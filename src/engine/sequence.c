@@ -87,6 +87,7 @@ Sequence *sequence_new(const Request *request, const RequestRules *rules, Listen
     sequence->table.capacity = DIVIDE_UP(sequence_max_rows(sequence), PAGE_TOKENS);
     sequence->table.pages = memory_new(sequence->table.capacity, sizeof *sequence->table.pages);
     chain_init(&sequence->chain, sequence->tokens, prompt_length, sequence_max_rows(sequence));
+    sequence->images = sequence_images_new(request, &rules->images, &sequence->chain);
     claim_init(&sequence->claim, sequence_max_rows(sequence));
     sequence->wanted = memory_new(prompt_length / PAGE_TOKENS + 1, sizeof *sequence->wanted);
     for (int i = 0; i < BOUNDARY_COUNT; i++) {
@@ -125,6 +126,7 @@ void sequence_free(Sequence *sequence)
     free(sequence->wanted);
     claim_free(&sequence->claim);
     chain_free(&sequence->chain);
+    sequence_images_free(&sequence->images);
     repeats_free(&sequence->drafts.repeats);
     free(sequence->tokens);
     free(sequence->biases.items);

@@ -14,6 +14,7 @@
 #include "cache/tiers.h"
 #include "engine/drafts.h"
 #include "engine/request.h"
+#include "engine/sequence_images.h"
 
 enum {
     SEQUENCE_NO_SLOT = -1,
@@ -28,6 +29,7 @@ typedef struct {
 typedef struct Sequence {
     /* What was asked. */
     int prompt_length;
+    SequenceImages images;
     int min_length; /* like max_length, counting the prompt */
     int max_length;
     int prompt_logprobs;

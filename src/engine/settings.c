@@ -201,6 +201,7 @@ bool settings_read(const RuntimeOptions *options, Settings *settings, Error *err
         .load.cache_spread = options->decode_context_parallel_size,
         .load.threads = options->threads,
         .load.embeddings_on_host = options->embeddings_on_host,
+        .load.with_tower = !options->language_model_only,
         .load.log = options->log,
         .fairness.prefill_share = options->prefill_compute_share,
         .fairness.max_prefill_rows = options->max_num_prefill_tokens_per_step,

@@ -19,5 +19,8 @@ typedef struct {
     Disk *disk; /* or NULL; it remembers those over a restart */
 } Sight;
 
+/* Has the disk remember which images decode, and recalls those that it does. */
+void sight_connect(Sight *sight, Disk *disk);
+
 /* Finds out whether an image decodes, by decoding it unless it is known to. */
 bool sight_vet(const Sight *sight, PromptImage *image, Error *error);

@@ -219,7 +219,8 @@ static bool counts_fit(StepCounts counts, StepCounts limits)
     return counts.rows <= limits.rows && counts.generated_rows <= limits.generated_rows &&
            counts.sequences <= limits.sequences && counts.samples <= limits.samples &&
            counts.pages <= limits.pages && counts.biases <= limits.biases &&
-           counts.masks <= limits.masks && counts.copies <= limits.copies;
+           counts.masks <= limits.masks && counts.copies <= limits.copies &&
+           counts.pixel_bytes <= limits.pixel_bytes;
 }
 
 bool host_submit(Device *device, const Step *step, Error *error)

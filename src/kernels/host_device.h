@@ -12,6 +12,7 @@
  * So the same lines size the workspace while planning, and divide it while running. */
 #pragma once
 
+#include "base/thread_pool.h"
 #include "kernels/device.h"
 #include "kernels/host_drafts.h"
 
@@ -27,6 +28,7 @@ typedef struct {
     StepOutcome *outcomes;  /* [limits.samples] */
     int32_t routed_experts; /* zero when a step starts; each MoE op adds to it */
     HostPasses *passes; /* NULL unless the program has a drafter, whose passes change the above */
+    ThreadPool *pool;   /* the back end's, for the ops that all share; or NULL */
 
     /* The rest is for host_device.c alone. */
     Program program;

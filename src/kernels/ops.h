@@ -14,6 +14,7 @@
 
 typedef struct Device Device;
 typedef struct DraftOps DraftOps;
+typedef struct TowerOps TowerOps;
 
 /* One row for each row of the step (or for each sample), back to back. */
 typedef struct {
@@ -124,7 +125,50 @@ typedef struct {
     int width;
     float scale;
     bool trailing; /* the pairs are instead neighbours, and fill the head's last `width` channels */
+    /* With axes, a row's Drift counts. The pairs take time, down and across in turn, until the last
+     * two have had so many each, and then time in their place. Not for a latent. */
+    bool has_axes;
+    int down_pairs;
+    int across_pairs;
 } Rope;
+
+/* A position, with its drift. */
+typedef struct {
+    int position;
+    Drift drift;
+} RopePlace;
+
+SHARED_INLINE RopePlace rope_row_place(const Step *step, int row)
+{
+    RopePlace place = {step_rows(step)[row].position, step_rows(step)[row].drift};
+    return place;
+}
+
+/* Of the first position in the row's group of so many. Only in an INDEX_GROUP is the drift right.
+ */
+SHARED_INLINE RopePlace rope_group_place(const Step *step, int row, int group)
+{
+    const StepSequence *run = step_row_sequence(step, row);
+    int position = step_rows(step)[row].position;
+    int first_row = row - position % group;
+    RopePlace place = {position - position % group, first_row < run->first_row
+                                                        ? run->group_drift
+                                                        : step_rows(step)[first_row].drift};
+    return place;
+}
+
+/* The position that a pair turns by. */
+SHARED_INLINE int rope_position(const Rope *rope, RopePlace place, int pair)
+{
+    if (!rope->has_axes) {
+        return place.position;
+    }
+    if (pair % 3 == 1 && pair / 3 < rope->down_pairs) {
+        return place.position + place.drift.down;
+    }
+    bool is_across = pair % 3 == 2 && pair / 3 < rope->across_pairs;
+    return place.position + (is_across ? place.drift.across : place.drift.time);
+}
 
 /* The two channels of a head that turn together. */
 typedef struct {
@@ -447,4 +491,5 @@ typedef struct {
     void (*sample)(Device *device, const SampleOp *op);
     void (*exchange)(Device *device, const ExchangeOp *op); /* NULL if it cannot be a rank */
     const DraftOps *drafting; /* NULL if it runs no drafter; see draft_ops.h */
+    const TowerOps *tower;    /* see tower_ops.h */
 } Ops;

@@ -140,12 +140,16 @@ SHARED_INLINE void pass_write_run(const Passes *passes, int index, StepCounts at
                                   int32_t other_token)
 {
     StepSequence run = step_sequences(passes->model)[index];
+    StepRow first = step_rows(passes->model)[run.first_row];
+    if (positions.first / INDEX_GROUP * INDEX_GROUP >= first.position) {
+        run.group_drift = first.drift;
+    }
     run.first_row = at.rows;
     run.row_count = positions.count;
     step_sequences(passes->step)[at.sequences] = run;
     for (int i = 0; i < positions.count; i++) {
         int32_t token = i == 0 ? passes->cursors[index].token : other_token;
-        StepRow row = {token, positions.first + i, at.sequences};
+        StepRow row = {token, positions.first + i, at.sequences, 0, first.drift};
         step_rows(passes->step)[at.rows + i] = row;
     }
 }

@@ -15,7 +15,10 @@
  * multiple of PAGE_TOKENS.
  *
  * Where several rows of a run are sampled, all but the first of them read *drafts*. A draft is
- * right if the row before it samples that very token, and all earlier drafts were right. */
+ * right if the row before it samples that very token, and all earlier drafts were right.
+ *
+ * Before its rows, a step may have a vision tower do a piece of an image. The tower leaves a
+ * *feature* for each of the image's tokens, which a later step's row takes as its embedding. */
 #pragma once
 
 #include "base/common.h"
@@ -30,10 +33,20 @@ enum {
     STEP_NO_TARGET = -1,
 };
 
+/* RoPE with axes turns by a row's position plus one of these. They are 0 before the first image,
+ * and equal in text. All rows of a generated run have the same. */
+typedef struct {
+    int32_t time;
+    int32_t down;
+    int32_t across;
+} Drift;
+
 typedef struct {
     int32_t token; /* or STEP_TOKEN_IN_SLOT, in a sequence's first row only */
     int32_t position;
     int32_t sequence; /* index into the step's sequences */
+    int32_t feature;  /* of a prompt row in an image: which one, from 1; otherwise 0 */
+    Drift drift;
 } StepRow;
 
 typedef struct {
@@ -41,6 +54,7 @@ typedef struct {
     int32_t first_row;
     int32_t row_count;
     int32_t first_page; /* its page table, in the step's pages, reaches its last row's position */
+    Drift group_drift;  /* where the first row's INDEX_GROUP starts, if that is before the run */
     /* The rest is for a model with a drafter. */
     int32_t next_token; /* that follows the last row, unless that row has a sample */
     /* To make for the next step; only after sampled generated rows. If there are any, the page
@@ -100,6 +114,21 @@ typedef struct {
     int32_t source; /* COPY_PAGE */
 } StepCopy;
 
+/* A tower takes an image through its stages, and all tokens pass one stage before any starts the
+ * next. A piece is some tokens of one stage, or all tokens of several. It holds one image at a
+ * time. The first stage reads the step's pixels, which are the piece's own, as image_cut() orders
+ * them. */
+typedef struct {
+    int32_t rows; /* of the image's patches */
+    int32_t columns;
+    int32_t first_stage;
+    int32_t stages; /* 0 if the step has no piece */
+    int32_t first_token;
+    int32_t tokens;
+    int32_t patches;       /* in those tokens */
+    int32_t first_feature; /* where the last stage puts the first of them, from 0 */
+} StepPiece;
+
 /* The size of a step, or the most that a device must be ready for. */
 typedef struct {
     int32_t rows;           /* of both types */
@@ -111,10 +140,21 @@ typedef struct {
     int32_t masks; /* they come later than the step: see post_masks() in device.h */
     int32_t copies;
     int32_t positions; /* as a limit only: the length of the longest sequence */
+    int32_t pixel_bytes;
+    int32_t piece_tokens; /* these two are limits only, and 0 without a tower */
+    int32_t image_tokens;
 } StepCounts;
+
+/* How many features a tower keeps. A page may hold the end of one image and the start of another.
+ */
+SHARED_INLINE int step_most_features(StepCounts limits)
+{
+    return limits.image_tokens + PAGE_TOKENS;
+}
 
 typedef struct {
     StepCounts counts;
+    StepPiece piece;
     uint32_t bytes; /* of the whole value; like the offsets, from the start of this header */
     uint32_t rows_at;
     uint32_t sequences_at;
@@ -122,20 +162,21 @@ typedef struct {
     uint32_t pages_at;
     uint32_t biases_at;
     uint32_t copies_at;
+    uint32_t pixels_at;
 } Step;
 
 /* The header for a step of this size. Given the limits, its `bytes` is room for any step. */
 SHARED_INLINE Step step_layout(StepCounts counts)
 {
-    Step step;
-    step.counts = counts;
+    Step step = {.counts = counts};
     step.samples_at = ROUND_UP(sizeof step, 16);
     step.sequences_at = step.samples_at + counts.samples * sizeof(StepSample);
     step.rows_at = step.sequences_at + counts.sequences * sizeof(StepSequence);
     step.biases_at = step.rows_at + counts.rows * sizeof(StepRow);
     step.copies_at = step.biases_at + counts.biases * sizeof(StepBias);
     step.pages_at = step.copies_at + counts.copies * sizeof(StepCopy);
-    step.bytes = ROUND_UP(step.pages_at + counts.pages * sizeof(int32_t), 16);
+    step.pixels_at = ROUND_UP(step.pages_at + counts.pages * sizeof(int32_t), 16);
+    step.bytes = ROUND_UP(step.pixels_at + counts.pixel_bytes, 16);
     return step;
 }
 
@@ -168,6 +209,11 @@ SHARED_INLINE StepCopy *step_copies(const Step *step)
 SHARED_INLINE int32_t *step_pages(const Step *step)
 {
     return (int32_t *)((char *)step + step->pages_at);
+}
+
+SHARED_INLINE uint8_t *step_pixels(const Step *step)
+{
+    return (uint8_t *)step + step->pixels_at;
 }
 
 SHARED_INLINE const StepSequence *step_row_sequence(const Step *step, int row)

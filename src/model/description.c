@@ -77,6 +77,7 @@ static void describe(Description *description, const Family *family, const Confi
         blueprint->head->tied_to = blueprint->embedding;
     }
     description->family = family;
+    description->has_tower = family->describe_tower && config_has(whole, "vision_config");
     description->plain_format = read_dtype(&text, whole);
     description->info = (ModelInfo){
         .family = family->model_type,

@@ -10,6 +10,7 @@ typedef struct {
     ModelInfo info;
     Blueprint blueprint;
     Recipe recipe;
+    bool has_tower;      /* by its config, and of a kind that we run */
     Format plain_format; /* the config's dtype */
     char *config_text;   /* config.json with its overrides, and without white space */
 } Description;

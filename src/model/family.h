@@ -16,6 +16,7 @@ enum {
 
 typedef struct Blueprint Blueprint;
 typedef struct Drafter Drafter;
+typedef struct Tower Tower;
 
 /* A kind of drafter that a family's checkpoints may hold. */
 typedef struct {
@@ -57,7 +58,8 @@ typedef struct {
     /* NULL, or the type of a model saved without the vision tower that `model_type` may have. */
     const char *text_type;
     void (*describe)(const Config *config, Blueprint *blueprint);
-    int end_token; /* where no config names one */
+    void (*describe_tower)(const Config *whole, Tower *tower); /* or NULL */
+    int end_token;                                             /* where no config names one */
 } Family;
 
 extern const Family LLAMA_FAMILY;

@@ -1,6 +1,7 @@
 #include "model/forward.h"
 
 #include "model/drafters/drafter.h"
+#include "model/towers/tower.h"
 
 /* One of several ranks writes only its term of an output, and add_terms() makes the whole. */
 static Output output_for_rank(const Pass *pass, Output output)
@@ -107,7 +108,8 @@ static void offer_output(const Drafter *drafter, const Pass *pass, int layer, In
     }
 }
 
-void forward_step(const Blueprint *blueprint, const Drafter *drafter, const Pass *pass)
+void forward_step(const Blueprint *blueprint, const Tower *tower, const Drafter *drafter,
+                  const Pass *pass)
 {
     CopyOp copy = {
         .pages = pass->pool.base,
@@ -117,7 +119,13 @@ void forward_step(const Blueprint *blueprint, const Drafter *drafter, const Pass
     };
     pass->device->ops->copy(pass->device, &copy);
 
+    if (tower) {
+        tower_run(tower, pass->device);
+    }
     forward_embed(blueprint, pass);
+    if (tower) {
+        tower_splice(tower, pass);
+    }
     for (int index = 0; index < blueprint->layer_count; index++) {
         const Layer *layer = &blueprint->layers[index];
         if (layer->injector) {

@@ -27,5 +27,6 @@ Input forward_head(const Blueprint *blueprint, const Pass *pass);
 
 void forward_sample(const Pass *pass);
 
-/* A whole step. `drafter` may be NULL. */
-void forward_step(const Blueprint *blueprint, const Drafter *drafter, const Pass *pass);
+/* A whole step. `tower` and `drafter` may be NULL. */
+void forward_step(const Blueprint *blueprint, const Tower *tower, const Drafter *drafter,
+                  const Pass *pass);

@@ -1,5 +1,7 @@
 #include "model/load.h"
 
+#include "model/towers/tower.h"
+
 void load_place_embeddings(const Load *load)
 {
     Blueprint *blueprint = load->blueprint;
@@ -95,7 +97,8 @@ static bool make_hollow_matrices(const Load *load, Error *error)
 bool load_parameters(const Load *load, Format plain, Error *error)
 {
     load_choose_cache(load);
+    bool (*read)(const Load *, Error *) = load->tower ? tower_read_checkpoint : load_checkpoint;
     return load_computed(load, error) &&
-           (load->options->dummy ? load_dummy(load, plain, error) : load_checkpoint(load, error)) &&
+           (load->options->dummy ? load_dummy(load, plain, error) : read(load, error)) &&
            (!load->device->hollow || make_hollow_matrices(load, error));
 }

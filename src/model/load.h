@@ -19,6 +19,8 @@ typedef struct {
     /* NULL skips a drafter in the model's checkpoint. Otherwise this gets its kind, for loading it
      * later. */
     const ShippedDrafter **shipped;
+    bool tower_follows; /* so skipping its tensors is no news */
+    const Tower *tower; /* NULL unless the blueprint is a tower's */
 } Load;
 
 /* From the checkpoint, or at random in `plain` where nothing quantizes, as the options say. */

@@ -14,7 +14,11 @@ static const char *const DRAFTER_TENSORS[] = {"mtp.*", "model.mtp.*", "model.lan
 static const char *const BORROWED_TENSORS[] = {"*embed_tokens.*", "*lm_head.*",
                                                "*.shared_head.head.*"};
 
-/* Tensors that a checkpoint may hold, and that we do not need. */
+enum {
+    VISION_TOWER = 0, /* among the parts below; towers/read.c reads it */
+};
+
+/* Tensors that a checkpoint may hold, and that the language model does not need. */
 static const struct {
     const char *patterns[3];
     const char *notice; /* or NULL */
@@ -239,7 +243,9 @@ static void skip_unused_parts(const Reader *reader)
         for (size_t i = 0; i < COUNT_OF(UNUSED_PARTS[part].patterns) && patterns[i]; i++) {
             skipped += checkpoint_skip(reader->checkpoint, patterns[i]);
         }
-        note_skipping(reader, UNUSED_PARTS[part].notice, skipped);
+        if (part != VISION_TOWER || !reader->load->tower_follows) {
+            note_skipping(reader, UNUSED_PARTS[part].notice, skipped);
+        }
     }
     (reader->load->drafter_tensors ? skip_all_but_drafter : skip_drafter)(reader);
 }

@@ -16,7 +16,7 @@ static void run_model(Device *device, const void *context)
 {
     const Model *model = context;
     assert(device == model->pass.device && model->pass.residual.data);
-    forward_step(&model->description.blueprint, model->drafter, &model->pass);
+    forward_step(&model->description.blueprint, model->tower, model->drafter, &model->pass);
 }
 
 Program model_program(const Model *model)
@@ -128,6 +128,12 @@ static void measure_all_weights(Model *model)
         const Weight *copy = model->drafter->head_copy.weights;
         model->sizes.weights += own.weights + (copy && copy->matrix ? copy->matrix->bytes : 0);
     }
+    if (model->tower) {
+        ModelSizes own = {0};
+        measure_weights(&model->tower->blueprint, &own);
+        model->tower->info.weights = own.weights;
+        model->sizes.weights += own.weights;
+    }
 }
 
 /* The format that each matrix ended up in stands for the flags and the recipe that chose it. */
@@ -154,24 +160,30 @@ bool model_load(Model *model, Device *device, const LoadOptions *options, Error 
     Description *description = &model->description;
     Buffer sources = {0};
     const ShippedDrafter *shipped = NULL;
+    LoadOptions for_text = *options;
+    const char **rules = model_pick_rules(model, &for_text, false);
     Load load = {
         .folder = model->folder,
         .blueprint = &description->blueprint,
         .device = device,
         .recipe = &description->recipe,
-        .options = options,
+        .options = &for_text,
         .sources = &sources,
         .shipped = drafter_may_ship(&options->drafter) ? &shipped : NULL,
+        .tower_follows = options->with_tower && description->has_tower,
     };
     bool loaded = load_check_quantization(&load, error) &&
                   load_parameters(&load, description->plain_format, error) &&
                   model_load_drafter(model, &load, shipped, error);
+    load.options = options;
+    loaded = loaded && model_load_tower(model, &load, error);
     if (loaded) {
         lay_out_state(model);
         measure_all_weights(model);
         model->identity = identify(description, &sources);
     }
     buffer_free(&sources);
+    free(rules);
     return loaded;
 }
 
@@ -201,10 +213,9 @@ static void visit_weight(const Weight *weight, Format plain, ModelVisitor *visit
     }
 }
 
-void model_visit_tensors(const Model *model, ModelVisitor *visit, void *context)
+static void visit_parameters(const Parameters *parameters, Format plain, ModelVisitor *visit,
+                             void *context)
 {
-    const Parameters *parameters = &ranks_any(model)->description.blueprint.parameters;
-    Format plain = model->description.plain_format;
     for (const Weight *weight = parameters->weights; weight; weight = weight->next) {
         if (!weight->tied_to) {
             visit_weight(weight, plain, visit, context);
@@ -214,6 +225,16 @@ void model_visit_tensors(const Model *model, ModelVisitor *visit, void *context)
         if (vector->role != VECTOR_COMPUTED) {
             visit(context, &(ModelTensor){vector->name, plain, (size_t)vector->count});
         }
+    }
+}
+
+void model_visit_tensors(const Model *model, ModelVisitor *visit, void *context)
+{
+    const Model *own = ranks_any(model);
+    Format plain = model->description.plain_format;
+    visit_parameters(&own->description.blueprint.parameters, plain, visit, context);
+    if (own->tower) {
+        visit_parameters(&own->tower->blueprint.parameters, plain, visit, context);
     }
 }
 
@@ -250,6 +271,7 @@ void model_close(Model *model)
     if (model->pass.device) {
         model_release_activations(model);
     }
+    tower_free(model->tower, model->pass.device);
     drafter_free(model->drafter, model->pass.device);
     description_free(&model->description, model->pass.device);
     free(model->overrides);

@@ -5,7 +5,9 @@
  *     model_open()        reads the configs; model_info() is valid from here on
  *     model_load()        puts the weights on the device; model_sizes() is valid from here on
  *     model_reserve()     allocates activations for the largest step
- *       device plan(model_program()), then allocate the slots and a pool of whole pages
+ *       device plan(model_program())
+ *     model_reserve_tower() or model_drop_tower(), if it has one
+ *       allocate the slots and a pool of whole pages
  *     model_bind_state()
  *       device prepare(), then steps
  *     model_close()       before the device closes
@@ -19,6 +21,7 @@
 #include "base/buffer.h"
 #include "base/digest.h"
 #include "base/log.h"
+#include "image/image.h"
 #include "kernels/device.h"
 
 enum {
@@ -85,6 +88,7 @@ typedef struct {
     bool narrows_dense; /* for measuring: in a dense model, the feed-forwards stand in for those */
 
     bool dummy;                 /* seeded random weights, from config.json alone */
+    bool with_tower;            /* load the vision tower, if there is one and it can be */
     bool fp8_cache;             /* for attention's keys and values */
     bool embeddings_on_host;    /* look tokens up in the checkpoint's files; changes no result */
     int cache_spread;           /* ranks that share out one attention cache; it divides a group's */
@@ -143,6 +147,30 @@ ModelSizes model_sizes(const Model *model);
 
 /* After loading: the most drafts that a step may ask for. 0 without a drafter. */
 int model_drafts(const Model *model);
+
+typedef struct {
+    ImageSettings settings;
+    int32_t start_token;
+    int32_t image_token;
+    int32_t end_token;
+    int stages;      /* as in StepPiece */
+    size_t weights;  /* in bytes on each rank; they count among the model's */
+    Digest identity; /* of what features depend on besides the model's own identity */
+} TowerInfo;
+
+/* After loading. NULL without a vision tower. */
+const TowerInfo *model_tower(const Model *model);
+
+/* NULL, or why a tower that was asked for is left out. */
+const char *model_why_no_tower(const Model *model);
+
+/* The bytes that model_reserve_tower() takes. */
+size_t model_tower_memory(const Model *model, StepCounts limits);
+
+bool model_reserve_tower(Model *model, StepCounts limits, Error *error);
+
+/* Frees it, and leaves the device's plan valid for steps of text. */
+bool model_drop_tower(Model *model, const char *reason, Error *error);
 
 /* A module's matrix or bias, or a vector, with the size that a checkpoint would store it in. */
 typedef struct {

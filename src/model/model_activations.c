@@ -103,6 +103,9 @@ bool model_reserve(Model *model, StepCounts limits, Error *error)
     int rows = MAX(limits.rows, 1);
     int samples = MAX(limits.samples, 1);
     model_release_activations(model);
+    if (model->tower) {
+        tower_size_rows(model->tower, pass->device, limits);
+    }
     pass->residual = (Rows){.width = blueprint->hidden, .format = FORMAT_F32};
     pass->logits = (Rows){.width = blueprint->vocabulary, .format = FORMAT_F32};
     return allocate_rows(pass->device, rows, &pass->residual, error) &&

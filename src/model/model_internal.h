@@ -7,6 +7,7 @@
 #include "model/description.h"
 #include "model/drafters/drafter.h"
 #include "model/load.h"
+#include "model/towers/tower.h"
 
 struct Model {
     char *folder;
@@ -16,6 +17,8 @@ struct Model {
     Digest identity;
     Pass pass;
     Drafter *drafter; /* or NULL */
+    Tower *tower;     /* or NULL */
+    char why_no_tower[sizeof(Error){0}.message];
 
     Device *group;           /* or NULL */
     Model *ranks[MAX_RANKS]; /* NULL for those of other processes */
@@ -33,9 +36,21 @@ bool drafter_may_ship(const DrafterOptions *options);
 bool model_load_drafter(Model *model, const Load *model_load, const ShippedDrafter *shipped,
                         Error *error);
 
+/* Leaves the options only the tower's rules of --module-format, or only the others. Free what it
+ * returns after them. */
+const char **model_pick_rules(const Model *model, LoadOptions *options, bool for_tower);
+
+/* Last of all weights. Fails only if it is abandoned, or for such a rule. */
+bool model_load_tower(Model *model, const Load *model_load, Error *error);
+
+/* On one device. */
+void model_forgo_tower(Model *model, const char *reason);
+
 /* Each does for a group what its namesake in model.h says. */
 bool ranks_load(Model *model, Device *group, const LoadOptions *options, Error *error);
 bool ranks_reserve(Model *model, StepCounts limits, Error *error);
+bool ranks_reserve_tower(Model *model, StepCounts limits, Error *error);
+bool ranks_drop_tower(Model *model, const char *reason, Error *error);
 Program ranks_program(const Model *model);
 void ranks_bind_state(Model *model, void *pool, void *slots);
 

@@ -88,6 +88,27 @@ static Digest digest_recipe(const Model *model, const LoadOptions *options)
     return digest_extend(digest, description->config_text, strlen(description->config_text));
 }
 
+/* One rank may lack the room for a tower, or on another host its processor's file. */
+static bool agree_on_tower(Model *own, const Log *log, Error *error)
+{
+    Digest mine = {0};
+    if (own->tower) {
+        const TowerInfo *info = &own->tower->info;
+        mine = digest_extend(info->identity, &info->settings, sizeof info->settings);
+    }
+    Digest all[MAX_RANKS];
+    if (!group_gather(own->pass.device, &mine, all, sizeof mine, error)) {
+        return false;
+    }
+    for (int rank = 0; own->tower && rank < own->description.blueprint.split.ranks; rank++) {
+        if (!digest_equal(&all[rank], &mine)) {
+            model_forgo_tower(own, "not all ranks have loaded the same");
+            log_line(log, LOG_WARNING, "skipping the vision tower: %s", own->why_no_tower);
+        }
+    }
+    return true;
+}
+
 static bool load_rank(const void *arguments, int rank, Error *error)
 {
     const Loading *job = arguments;
@@ -104,6 +125,7 @@ static bool load_rank(const void *arguments, int rank, Error *error)
     Digest recipe = digest_recipe(own, &options);
     Loaded all[MAX_RANKS];
     if (!group_agree(device, &recipe, sizeof recipe, "its config or its weights", error) ||
+        !agree_on_tower(own, &options.log, error) ||
         !group_gather(device, &(Loaded){own->sizes, own->identity}, all, sizeof *all, error)) {
         return false;
     }
@@ -145,6 +167,36 @@ bool ranks_reserve(Model *model, StepCounts limits, Error *error)
 {
     Reserving job = {model, limits};
     return group_run(model->group, JOB("allocating memory", reserve_rank, job), error);
+}
+
+static bool reserve_rank_tower(const void *arguments, int rank, Error *error)
+{
+    const Reserving *job = arguments;
+    return model_reserve_tower(job->model->ranks[rank], job->limits, error);
+}
+
+bool ranks_reserve_tower(Model *model, StepCounts limits, Error *error)
+{
+    Reserving job = {model, limits};
+    return group_run(model->group, JOB("allocating memory", reserve_rank_tower, job), error);
+}
+
+typedef struct {
+    Model *model;
+    const char *reason;
+} Dropping;
+
+static bool drop_rank_tower(const void *arguments, int rank, Error *error)
+{
+    const Dropping *job = arguments;
+    return model_drop_tower(job->model->ranks[rank], job->reason, error);
+}
+
+bool ranks_drop_tower(Model *model, const char *reason, Error *error)
+{
+    model->sizes.weights -= model->group->ranks * model_tower(model)->weights;
+    Dropping job = {model, reason};
+    return group_run(model->group, JOB("freeing memory", drop_rank_tower, job), error);
 }
 
 static void run_rank(Device *device, const void *context)

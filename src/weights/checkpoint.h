@@ -82,6 +82,11 @@ bool checkpoint_read_scale(Checkpoint *checkpoint, const char *module, const cha
 bool checkpoint_read_integers(Checkpoint *checkpoint, const char *name, int count, int64_t *values,
                               Error *error);
 
+/* Views a BF16, F16 or F32 tensor as `rows` by `columns`, where its shape is [rows] and then any
+ * sizes with that product. It does not look at the values, nor count as using them. */
+bool tensor_view_flat(const Tensor *tensor, int rows, int columns, StoredRows *stored,
+                      Error *error);
+
 /* Row i of a transposed matrix is column first_column + i * step of its source. */
 typedef struct {
     StoredRows source;

@@ -75,6 +75,17 @@ bool tensor_view_floats(const Tensor *tensor, int rows, int columns, StoredRows 
                      tensor->file, tensor->name, tensor->dtype);
 }
 
+bool tensor_view_flat(const Tensor *tensor, int rows, int columns, StoredRows *stored, Error *error)
+{
+    if (!tensor_view_floats(tensor, rows, columns, stored, error)) {
+        return error_set(error, ERROR_INVALID, "%s: tensor %s is %s, but must be BF16, F16 or F32",
+                         tensor->file, tensor->name, tensor->dtype);
+    }
+    bool fits = tensor->shape.rank > 0 && tensor->shape.sizes[0] == rows &&
+                tensor->bytes == format_value_bytes(stored->format, (size_t)rows * columns);
+    return fits || tensor_check_shape(tensor, (Shape){2, {rows, columns}}, error);
+}
+
 /* Transposing puts element [row][column] in values[column][row]. */
 static bool read_floats(Checkpoint *checkpoint, const char *name, Shape shape, bool transposes,
                         float *values, Error *error)

@@ -29,10 +29,11 @@ static const char config_name[] = "config.json";
 /* What we read beside the weights. These are fetched first, then the config and then the weights,
  * so an interrupted download never looks complete. */
 static const char *const companion_patterns[] = {
-    "generation_config.json",  "hf_quant_config.json",
-    "tokenizer.json",          "tokenizer_config.json",
-    "special_tokens_map.json", "chat_template.jinja",
-    "chat_template.json",      "additional_chat_templates/*.jinja",
+    "generation_config.json",   "hf_quant_config.json",
+    "tokenizer.json",           "tokenizer_config.json",
+    "special_tokens_map.json",  "chat_template.jinja",
+    "chat_template.json",       "additional_chat_templates/*.jinja",
+    "preprocessor_config.json", "processor_config.json",
     "mask_embedding.pt", /* of a drafter */
 };
 

@@ -34,6 +34,7 @@ static bool describe_pages(const Search *search, const Digest *last_page)
     int whole = found->rows / PAGE_TOKENS;
     Chain chain;
     chain_init(&chain, search->query->chain->tokens, found->rows, found->rows);
+    chain_mark(&chain, search->query->chain->marks, search->query->chain->mark_count);
     memcpy(chain.keys, search->query->chain->keys, (whole + 1) * sizeof *chain.keys);
     chain.keyed_pages = whole;
     read_types(search->index, *last_page, pages, &chain);

@@ -37,7 +37,7 @@ static void compute_turns(void *context, int index, int thread)
     const Rope *rope = &attention->op->rope;
     Block block = attention->blocks[index];
     for (int row = block.first_row; row < block.first_row + block.row_count; row++) {
-        rope_turns(rope, row_position(attention, row),
+        rope_turns(rope, rope_row_place(attention->cpu->host.step, row),
                    attention->turns + (size_t)row * rope->width);
     }
 }

@@ -7,6 +7,7 @@
 #include "base/thread_pool.h"
 #include "kernels/cpu/routines.h"
 #include "kernels/host_device.h"
+#include "kernels/host_tower.h"
 
 typedef struct WeightBlock WeightBlock;
 
@@ -41,6 +42,7 @@ void cpu_hyper(Device *device, const HyperOp *op);
 void cpu_inject(Device *device, const InjectOp *op);
 void cpu_moe(Device *device, const MoeOp *op);
 void cpu_sample(Device *device, const SampleOp *op);
+void cpu_survey(Device *device, const SurveyOp *op);
 
 /* The sampling_key() of the `wanted` highest values, best first. For a few out of many. */
 void rank_best(const float *values, int count, uint64_t *keys, int wanted);

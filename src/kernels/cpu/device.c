@@ -123,6 +123,8 @@ static const DraftOps draft_ops = {
     .select = select_candidates,
 };
 
+static const TowerOps tower_ops = HOST_TOWER_OPS(cpu_survey);
+
 static const Ops cpu_ops = {
     .copy = cpu_copy,
     .embed = cpu_embed,
@@ -137,6 +139,7 @@ static const Ops cpu_ops = {
     .sample = cpu_sample,
     .exchange = host_exchange,
     .drafting = &draft_ops,
+    .tower = &tower_ops,
 };
 
 Device *cpu_open(const DeviceOptions *options, Error *error)
@@ -148,6 +151,7 @@ Device *cpu_open(const DeviceOptions *options, Error *error)
     CpuDevice *cpu = memory_new(1, sizeof *cpu);
     cpu->routines = options->portable ? &routines_plain : best_routines();
     cpu->pool = pool;
+    cpu->host.pool = pool;
     cpu->threads = thread_pool_size(pool);
     cpu->float32 = options->float32;
 

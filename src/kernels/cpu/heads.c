@@ -2,11 +2,11 @@
 
 #include <math.h>
 
-Turns rope_turns(const Rope *rope, int position, float *values)
+Turns rope_turns(const Rope *rope, RopePlace place, float *values)
 {
     int half = rope->width / 2;
     for (int i = 0; i < half; i++) {
-        float angle = (float)position * rope->frequencies[i];
+        float angle = (float)rope_position(rope, place, i) * rope->frequencies[i];
         values[i] = cosf(angle) * rope->scale;
         values[half + i] = sinf(angle) * rope->scale;
     }

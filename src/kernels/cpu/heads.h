@@ -14,7 +14,7 @@ typedef struct {
 } Turns;
 
 /* `values` has room for rope->width floats. */
-Turns rope_turns(const Rope *rope, int position, float *values);
+Turns rope_turns(const Rope *rope, RopePlace place, float *values);
 
 void head_norm_and_rotate(const CpuDevice *cpu, float *head, int width, Norm norm, Turns turns);
 

@@ -63,8 +63,8 @@ static const float *prepare_queries(const Indexing *indexing, int row)
     int width = indexer->keys.shape.width;
     float *queries = (float *)columns_at(indexer->queries, row);
     float values[MOST_HEAD_WIDTH];
-    int position = step_rows(indexing->cpu->host.step)[row].position;
-    Turns turns = rope_turns(&indexing->op->rope, position, values);
+    RopePlace place = rope_row_place(indexing->cpu->host.step, row);
+    Turns turns = rope_turns(&indexing->op->rope, place, values);
     for (int head = 0; head < indexer->heads; head++) {
         head_norm_and_rotate(indexing->cpu, queries + head * width, width, indexer->query_norm,
                              turns);

@@ -113,8 +113,9 @@ bool pooling_make(const Pooling *pooling, int row, float *pooled)
     memset(pooled, 0, shape.width * sizeof *pooled);
     (shape.gated ? add_by_gates : add_evenly)(pooling, row, positions, pooled);
     float turns[MOST_HEAD_WIDTH];
+    RopePlace first = rope_group_place(cpu->host.step, row, shape.ratio);
     head_norm_and_rotate(cpu, pooled, shape.width, pooling->pool->norm,
-                         rope_turns(&pooling->op->rope, length - shape.ratio, turns));
+                         rope_turns(&pooling->op->rope, first, turns));
     return true;
 }
 

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(THREADS)
     int place = spread_place(&op.spread, position);
     bool is_held = spread_holds(&op.spread, position);
     if (threadIdx.x < op.rope.width / 2) {
-        turns[threadIdx.x] = rope_turn(op.rope, position, threadIdx.x);
+        turns[threadIdx.x] = rope_turn(op.rope, rope_row_place(step, row), threadIdx.x);
     }
     HeadRotator<WIDTH> rotator(op.query_norm, op.key_norm, op.rope);
     __syncthreads();

@@ -208,6 +208,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<Cache::
     }
     int in_run = row - step_row_sequence(step, row)->first_row;
     int run_start = step_rows(step)[row].position - in_run;
+    int drift = op.rope.has_axes ? step_rows(step)[row].drift.time : 0; /* they are all text */
     Positions<Cache, Store> source = {
         .op = op,
         .store = Store(window, step, row, reach),
@@ -227,7 +228,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, ROW_BLOCKS_RESIDENT<Cache::
         attention.start(blockIdx.x);
     }
     HeadRotator<Cache::WIDTH> rotator(op.query_norm, op.key_norm, op.rope);
-    source.compute_turns(shared, run_start);
+    source.compute_turns(shared, run_start + drift);
     wait_for_input();
 
     source.prepare_inputs(shared, rotator);

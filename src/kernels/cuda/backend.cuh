@@ -16,6 +16,7 @@ extern "C" {
 #include "kernels/device.h"
 #include "kernels/passes.h"
 #include "kernels/sampling.h"
+#include "kernels/tower_ops.h"
 }
 
 enum {
@@ -78,6 +79,7 @@ struct Pass {
     const int32_t *flight;
     const uint32_t *serial; /* counts the steps that have rows */
     const uint32_t *number; /* counts all steps, from 1 */
+    TowerWork tower;
     int lookups_done;
     int stage;
     /* If this stage is not the model's, it alone has rows. */
@@ -160,9 +162,10 @@ struct CudaDevice {
     Staging staging;
     Plan plan;
     Pass pass;
-    bool measuring; /* ops only say how much workspace they take */
-    bool recording; /* launches go into a graph */
-    Error failure;  /* ops return nothing, so the first refusal or failed launch waits here */
+    Pass outer_pass; /* the step's own, while a tower's rows are in its place */
+    bool measuring;  /* ops only say how much workspace they take */
+    bool recording;  /* launches go into a graph */
+    Error failure;   /* ops return nothing, so the first refusal or failed launch waits here */
 };
 
 static inline CudaDevice *cuda_device(Device *device)
@@ -284,6 +287,10 @@ void cuda_pass(Device *device, const PassOp *op);
 
 /* drafts.cu */
 extern const DraftOps CUDA_DRAFT_OPS;
+
+/* tower.cu and survey.cu */
+extern const TowerOps CUDA_TOWER_OPS;
+void cuda_survey(Device *device, const SurveyOp *op);
 
 /* lookup.cu. Planning a program with lookups makes a courier, which answers them from a thread. */
 bool courier_start(CudaDevice *gpu, Error *error);

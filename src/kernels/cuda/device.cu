@@ -230,6 +230,7 @@ const Ops OPS = {
     .sample = cuda_sample,
     .exchange = cuda_exchange,
     .drafting = &CUDA_DRAFT_OPS,
+    .tower = &CUDA_TOWER_OPS,
 };
 
 /* ERROR_NOT_FOUND means that the machine has no GPU for us, and may use its CPU. */

@@ -34,8 +34,9 @@ __global__ void __launch_bounds__(POOL_THREADS) pool_kernel(const __grid_constan
     int page = step_row_pages(index.step, here.row)[here.position / PAGE_TOKENS];
     int pairs = index.rope.width / 2;
     for (int i = threadIdx.x; i < 2 * pairs; i += POOL_THREADS) {
-        int position = i < pairs ? here.position : here.position / INDEX_GROUP * INDEX_GROUP;
-        turns[i / pairs][i % pairs] = rope_turn(index.rope, position, i % pairs);
+        RopePlace place = i < pairs ? rope_row_place(index.step, here.row)
+                                    : rope_group_place(index.step, here.row, INDEX_GROUP);
+        turns[i / pairs][i % pairs] = rope_turn(index.rope, place, i % pairs);
     }
     HeadRotator<INDEX_WIDTH> rotator(indexer.query_norm, indexer.keys.norm, index.rope);
     __syncthreads();

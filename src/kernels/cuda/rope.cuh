@@ -11,6 +11,11 @@ __device__ inline float2 rope_turn(const Rope &rope, int position, int pair)
     return make_float2(turn.x * rope.scale, turn.y * rope.scale);
 }
 
+__device__ inline float2 rope_turn(const Rope &rope, RopePlace place, int pair)
+{
+    return rope_turn(rope, rope_position(&rope, place, pair), pair);
+}
+
 /* Norms and rotates heads. LANES neighbouring lanes share a head, a chunk each. Any that are left
  * over must bring zeros. */
 template <int WIDTH>

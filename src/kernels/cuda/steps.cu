@@ -118,6 +118,7 @@ Pass pack_frame(Plan &plan, int flight, const Step *step)
                               counts.samples);
     pass.prompt_tiles = prompt_tiles_of(plan.frame, step->bytes);
     list_prompt_tiles(step, prompt_tiles_of(frame, step->bytes), &pass);
+    pass.tower = {step->piece, reinterpret_cast<uint8_t *>(&plan.frame->step) + step->pixels_at};
     pass.copies = counts.copies;
     while (pass.saves < counts.copies && step_copies(step)[pass.saves].kind == COPY_SAVE) {
         pass.saves++;
@@ -237,8 +238,8 @@ bool replay(CudaDevice *gpu, const Graph *graph, Error *error)
 
 bool launch_model(CudaDevice *gpu, const StepCounts &counts, const Pass &pass, Error *error)
 {
-    bool only_generates =
-        counts.rows > 0 && counts.rows == counts.generated_rows && counts.copies == 0;
+    bool only_generates = counts.rows > 0 && counts.rows == counts.generated_rows &&
+                          counts.copies == 0 && pass.tower.piece.stages == 0;
     const Graph *graph = find_graph(gpu->plan, STAGE_MODEL, MAX(counts.rows, counts.samples));
     return only_generates && graph ? replay(gpu, graph, error) : run_pass(gpu, pass, error);
 }
@@ -278,6 +279,7 @@ bool cuda_plan(Device *device, Program program, StepCounts limits, Error *error)
     gpu->measuring = true;
     Pass largest = describe_pass(plan, limits.generated_rows, limits.rows, limits.samples);
     largest.prompt_tile_count = most_prompt_tiles(limits);
+    largest.tower = tower_largest_work(limits);
     bool measured = run_pass(gpu, largest, error);
     gpu->measuring = false;
     /* These graphs name no real pool and never run. They make the driver take now what it needs for

@@ -68,11 +68,11 @@ static float *query_head(const AttentionOp *op, int row, int head)
     return reference_row(op->qkv, row) + head * op->shape.head_width * (op->gated ? 2 : 1);
 }
 
-static void rotate(float *head, int width, Rope rope, int position)
+static void rotate(float *head, int width, Rope rope, RopePlace place)
 {
     for (int i = 0; i < rope.width / 2; i++) {
         RopePair pair = rope_pair(&rope, width, i);
-        double angle = (float)position * rope.frequencies[i];
+        double angle = (float)rope_position(&rope, place, i) * rope.frequencies[i];
         double first = head[pair.first];
         double second = head[pair.second];
         head[pair.first] = (float)((first * cos(angle) - second * sin(angle)) * rope.scale);
@@ -80,10 +80,10 @@ static void rotate(float *head, int width, Rope rope, int position)
     }
 }
 
-void reference_prepare_head(float *head, int width, Norm norm, Rope rope, int position)
+void reference_prepare_head(float *head, int width, Norm norm, Rope rope, RopePlace place)
 {
     reference_norm(head, head, width, norm);
-    rotate(head, width, rope, position);
+    rotate(head, width, rope, place);
 }
 
 /* Norms and rotates a row's heads in place, and stores its keys and values. */
@@ -93,7 +93,7 @@ static void append_row(const AttentionOp *op, const Step *step, int row)
     int position = step_rows(step)[row].position;
     for (int head = 0; head < shape.heads; head++) {
         reference_prepare_head(query_head(op, row, head), shape.head_width, op->query_norm,
-                               op->rope, position);
+                               op->rope, rope_row_place(step, row));
     }
     if (op->window == 0 && !spread_holds(&op->spread, position)) {
         return;
@@ -104,7 +104,7 @@ static void append_row(const AttentionOp *op, const Step *step, int row)
     for (int head = 0; head < shape.kv_heads; head++) {
         Side sides[] = {key_side(op, head), value_side(op, head)};
         reference_prepare_head(fresh + sides[0].first, shape.head_width, op->key_norm, op->rope,
-                               position);
+                               rope_row_place(step, row));
         for (int i = 0; i < shape.value_width; i++) {
             fresh[sides[1].first + i] *= factor_or_one(op->value_scale);
         }
@@ -233,7 +233,8 @@ static void attend(const AttentionOp *op, const Step *step, int row, int head, R
         output[channel] = (float)(reading.sums[channel] / total * gate);
     }
     if (attention_is_latent(op->shape)) {
-        rotate(output, values.width, op->rope, -step_rows(step)[row].position);
+        rotate(output, values.width, op->rope,
+               (RopePlace){.position = -step_rows(step)[row].position});
     }
 }
 

@@ -138,6 +138,8 @@ static const DraftOps draft_ops = {
     .select = select_candidates,
 };
 
+static const TowerOps tower_ops = HOST_TOWER_OPS(reference_survey);
+
 static const Ops ops = {
     .copy = host_make_copies,
     .embed = reference_embed,
@@ -152,6 +154,7 @@ static const Ops ops = {
     .sample = reference_sample,
     .exchange = host_exchange,
     .drafting = &draft_ops,
+    .tower = &tower_ops,
 };
 
 Device *reference_open(Error *error)

@@ -9,7 +9,7 @@ void reference_index_row(const AttentionOp *op, const Step *step, int row)
     int width = indexer->keys.shape.width;
     for (int head = 0; head < indexer->heads; head++) {
         reference_prepare_head(reference_columns(indexer->queries, row) + head * width, width,
-                               indexer->query_norm, op->rope, step_rows(step)[row].position);
+                               indexer->query_norm, op->rope, rope_row_place(step, row));
     }
     reference_pool_row(op, &indexer->keys, 0.0F, step, row);
 }

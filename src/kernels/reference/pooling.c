@@ -65,13 +65,14 @@ static double pool_channel(const Pooler *pool, Ring ring, int last, int channel)
     return sum / total;
 }
 
-void reference_pool_group(const Pooler *pool, Rope rope, Ring ring, int last, float *pooled)
+void reference_pool_group(const Pooler *pool, Rope rope, Ring ring, RopePlace first, float *pooled)
 {
     PoolShape shape = pool->shape;
+    int last = first.position + shape.ratio - 1;
     for (int channel = 0; channel < shape.width; channel++) {
         pooled[channel] = (float)pool_channel(pool, ring, last, channel);
     }
-    reference_prepare_head(pooled, shape.width, pool->norm, rope, last + 1 - shape.ratio);
+    reference_prepare_head(pooled, shape.width, pool->norm, rope, first);
 }
 
 void reference_pool_row(const AttentionOp *op, const Pooler *pool, float scale, const Step *step,
@@ -88,7 +89,7 @@ void reference_pool_row(const AttentionOp *op, const Pooler *pool, float scale, 
     }
     assert(shape.width <= MOST_WIDTH);
     float pooled[MOST_WIDTH] = {0};
-    reference_pool_group(pool, op->rope, ring, last, pooled);
+    reference_pool_group(pool, op->rope, ring, rope_group_place(step, row, shape.ratio), pooled);
     Format format = scale > 0 ? FORMAT_E4M3 : FORMAT_F32;
     reference_store(
         reference_pooled_row(op, pool, format, step_row_pages(step, row), last / shape.ratio),

@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "kernels/host_ops.h"
+#include "kernels/host_tower.h"
 
 /* Of a row of FP4. */
 typedef struct {
@@ -121,7 +122,7 @@ typedef struct {
 void reference_convolve(float *output, Ring ring, int position, Convolution convolution);
 
 /* Norms a query or a key, and rotates it. */
-void reference_prepare_head(float *head, int width, Norm norm, Rope rope, int position);
+void reference_prepare_head(float *head, int width, Norm norm, Rope rope, RopePlace place);
 
 /* Into a cache: as they are, or with a scale as e4m3(value / scale). */
 void reference_store(char *to, const float *values, int count, float scale);
@@ -129,8 +130,8 @@ void reference_store(char *to, const float *values, int count, float scale);
 /* Makes one position's row of a pool's ring. */
 void reference_pool_keep(const Pooler *pool, const float *values, const float *gates, float *kept);
 
-/* Of the group whose last position this is. */
-void reference_pool_group(const Pooler *pool, Rope rope, Ring ring, int last, float *pooled);
+/* Of the group that starts at this place. */
+void reference_pool_group(const Pooler *pool, Rope rope, Ring ring, RopePlace first, float *pooled);
 
 /* Keeps a row's values and gates, and stores its group's pooled row if it finishes that. */
 void reference_pool_row(const AttentionOp *op, const Pooler *pool, float scale, const Step *step,
@@ -160,3 +161,4 @@ void reference_hyper(Device *device, const HyperOp *op);
 void reference_inject(Device *device, const InjectOp *op);
 void reference_moe(Device *device, const MoeOp *op);
 void reference_sample(Device *device, const SampleOp *op);
+void reference_survey(Device *device, const SurveyOp *op);

@@ -88,6 +88,7 @@ AttentionSettings gated_attention_read(const Config *config, AttentionShape defa
                                        float rotary_share, Blueprint *blueprint)
 {
     AttentionSettings settings = read_settings(config, defaults, rotary_share, blueprint);
+    rope_read_axes(config, &settings.rope);
     settings.head_norms = true;
     settings.gated = true;
     if (!config_bool(config, "attn_output_gate", true)) {

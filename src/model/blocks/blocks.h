@@ -96,6 +96,9 @@ typedef struct {
     int width;
     float scale;
     bool trailing;
+    bool has_axes; /* these three as in Rope */
+    int down_pairs;
+    int across_pairs;
 } RopeSettings;
 
 /* What a kind of layer takes of a scaling that the config gives for all kinds. */
@@ -121,6 +124,9 @@ typedef struct {
 
 /* Raises the blueprint's max_positions if the scaling stretches the context. */
 RopeSettings rope_read(const Config *config, RopeDefaults defaults, Blueprint *blueprint);
+
+/* Gives it the axes of images. */
+void rope_read_axes(const Config *config, RopeSettings *rope);
 
 Rope rope_describe(const RopeSettings *settings);
 

@@ -7,6 +7,12 @@
 
 #define MAX_FACTOR 1e6
 
+enum {
+    AXES = 3,
+    DOWN_PAIRS = 11, /* these two where mrope_section is absent */
+    ACROSS_PAIRS = 10,
+};
+
 /* A scaling reads its settings, and changes the rest. */
 typedef struct {
     const Config *settings;
@@ -238,12 +244,15 @@ static RopeSettings read_rope(const Config *config, Config settings, RopeDefault
     return (RopeSettings){.frequencies = frequencies, .width = width, .scale = rope.scale};
 }
 
-RopeSettings rope_read(const Config *config, RopeDefaults defaults, Blueprint *blueprint)
+static Config find_settings(const Config *config)
 {
     Config settings = config_section(config, "rope_scaling");
-    if (is_empty(&settings)) {
-        settings = config_section(config, "rope_parameters");
-    }
+    return is_empty(&settings) ? config_section(config, "rope_parameters") : settings;
+}
+
+RopeSettings rope_read(const Config *config, RopeDefaults defaults, Blueprint *blueprint)
+{
+    Config settings = find_settings(config);
     if (defaults.kind && config_has(&settings, defaults.kind)) {
         settings = config_section(&settings, defaults.kind);
         defaults.theta_key = config_has(&settings, "rope_theta") ? NULL : defaults.theta_key;
@@ -258,8 +267,26 @@ RopeSettings rope_read(const Config *config, RopeDefaults defaults, Blueprint *b
     return rope;
 }
 
+/* Text does not depend on them, so a list that makes no sense is no reason to refuse a model. */
+void rope_read_axes(const Config *config, RopeSettings *rope)
+{
+    Error ignored;
+    Config settings = config_begin(find_settings(config).json, &ignored);
+    bool is_given = config_count(&settings, "mrope_section") == AXES;
+    rope->has_axes = true;
+    rope->down_pairs = is_given ? config_int_at(&settings, "mrope_section", 1) : DOWN_PAIRS;
+    rope->across_pairs = is_given ? config_int_at(&settings, "mrope_section", 2) : ACROSS_PAIRS;
+}
+
 Rope rope_describe(const RopeSettings *settings)
 {
-    return (Rope){settings->frequencies->values, settings->width, settings->scale,
-                  settings->trailing};
+    return (Rope){
+        .frequencies = settings->frequencies->values,
+        .width = settings->width,
+        .scale = settings->scale,
+        .trailing = settings->trailing,
+        .has_axes = settings->has_axes,
+        .down_pairs = settings->down_pairs,
+        .across_pairs = settings->across_pairs,
+    };
 }

@@ -2,6 +2,7 @@
  * over a latent, and hyper-connections. */
 #include "model/blocks/blocks.h"
 #include "model/drafters/drafter.h"
+#include "model/towers/tower.h"
 
 static const TrunkDefaults TRUNK = {
     .vocabulary = 154880,
@@ -113,5 +114,6 @@ const Family GLM5_NEXT_FAMILY = {
     .model_type = "glm5_next",
     .text_type = "glm5_next_text",
     .describe = describe,
+    .describe_tower = glm_tower_describe,
     .end_token = MODEL_NO_END_TOKEN,
 };

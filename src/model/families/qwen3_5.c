@@ -1,6 +1,7 @@
 /* Dense Qwen3.5 and later: the delta rule, gated attention every few layers, and an MLP. */
 #include "model/blocks/blocks.h"
 #include "model/drafters/drafter.h"
+#include "model/towers/tower.h"
 
 #define ROTARY_SHARE 0.25F
 
@@ -50,5 +51,6 @@ const Family QWEN3_5_FAMILY = {
     .model_type = "qwen3_5",
     .text_type = "qwen3_5_text",
     .describe = describe,
+    .describe_tower = qwen_tower_describe,
     .end_token = MODEL_NO_END_TOKEN,
 };

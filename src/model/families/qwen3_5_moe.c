@@ -1,6 +1,7 @@
 /* Qwen3.5's mixers, with routed experts and a shared one in place of the MLP. */
 #include "model/blocks/blocks.h"
 #include "model/drafters/drafter.h"
+#include "model/towers/tower.h"
 
 #define ROTARY_SHARE 0.25F
 
@@ -55,5 +56,6 @@ const Family QWEN3_5_MOE_FAMILY = {
     .model_type = "qwen3_5_moe",
     .text_type = "qwen3_5_moe_text",
     .describe = describe,
+    .describe_tower = qwen_tower_describe,
     .end_token = MODEL_NO_END_TOKEN,
 };

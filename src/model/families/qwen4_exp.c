@@ -2,6 +2,7 @@
  * streams, and an n-gram table before one of the layers. */
 #include "model/blocks/blocks.h"
 #include "model/drafters/drafter.h"
+#include "model/towers/tower.h"
 
 #define ROTARY_SHARE 1.0F
 
@@ -76,5 +77,6 @@ const Family QWEN4_EXP_FAMILY = {
     .model_type = "qwen4_exp",
     .text_type = "qwen4_exp_text",
     .describe = describe,
+    .describe_tower = qwen_tower_describe,
     .end_token = MODEL_NO_END_TOKEN,
 };

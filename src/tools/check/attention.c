@@ -34,11 +34,12 @@ typedef enum {
     SHARED_WINDOW = 1 << 7,
     /* A second op, which only stores, then replaces the step's keys and values with others. */
     STORED_AGAIN = 1 << 8,
+    AXES = 1 << 9,
 } Feature;
 
-static const char *const feature_names[] = {"norms",     "gates",         "apart",
-                                            "fp8",       "sinks",         "scaled",
-                                            "whole run", "shared window", "stored again"};
+static const char *const feature_names[] = {"norms",        "gates",  "apart",     "fp8",
+                                            "sinks",        "scaled", "whole run", "shared window",
+                                            "stored again", "axes"};
 
 typedef struct {
     CheckSize size;
@@ -121,6 +122,8 @@ static const AttentionCase dense_cases[] = {
      128,
      .contexts = &contexts_turns,
      .window = 20},
+    {CHECK_SMALL, {2, 1, 64, 64}, AXES, 32, .contexts = &contexts_brief_turns},
+    {CHECK_LARGE, {8, 1, 256, 256}, NORMED | GATED | AXES, 64, .contexts = &contexts_turns},
 };
 
 static const AttentionCase sparse_cases[] = {
@@ -182,6 +185,7 @@ static const AttentionCase sparse_cases[] = {
      .contexts = &contexts_edges,
      2,
      .budget = 2},
+    {CHECK_MEDIUM, {2, 1, 64, 64}, GATED | AXES, 64, .contexts = &contexts_turns, 4, .budget = 2},
 };
 
 static bool describe(Trial *trial, const AttentionCase *recipe)
@@ -235,7 +239,14 @@ static int qkv_width(const AttentionCase *recipe)
 static Rope make_rope(const AttentionCase *recipe, const float *frequencies)
 {
     bool scaled = recipe->rope_width < recipe->shape.head_width && !(recipe->features & FP8);
-    return (Rope){frequencies, recipe->rope_width, .scale = scaled ? PARTIAL_ROPE_SCALE : 1.0F};
+    return (Rope){
+        .frequencies = frequencies,
+        .width = recipe->rope_width,
+        .scale = scaled ? PARTIAL_ROPE_SCALE : 1.0F,
+        .has_axes = recipe->features & AXES,
+        .down_pairs = recipe->rope_width / 8,
+        .across_pairs = recipe->rope_width / 16,
+    };
 }
 
 /* The largest keys saturate, and the smallest values are subnormal. */
@@ -432,6 +443,9 @@ static void build(Trial *trial)
     AttentionShape shape = recipe->shape;
     trial_set_contexts(trial, recipe->contexts);
     trial_skip_prompt_rows(trial, recipe->contexts);
+    if (recipe->features & AXES) {
+        trial_give_drifts(trial);
+    }
 
     trial->inputs[0].width = qkv_width(recipe);
     if (recipe->index_heads > 0) {

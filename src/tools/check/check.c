@@ -13,7 +13,7 @@ enum {
 static const Suite *const suites[] = {
     &linear_suite, &attention_suite, &moe_suite,    &sample_suite, &sparse_suite,
     &delta_suite,  &mix_suite,       &inject_suite, &lookup_suite, &latent_suite,
-    &hyper_suite,  &draft_suite,     &pass_suite,
+    &hyper_suite,  &draft_suite,     &pass_suite,   &tower_suite,
 };
 
 /* Subjects */

@@ -124,7 +124,9 @@ static void fill_keys(const Author *author)
         trial_fill(author->trial, raw + width, kept.width - width, 1.0F);
         reference_pool_keep(&indexer->keys, raw, raw + width, ring_row(kept, position));
         if ((position + 1) % INDEX_GROUP == 0) {
-            reference_pool_group(&indexer->keys, author->inputs->rope, kept, position,
+            RopePlace first =
+                trial_place(author->trial, author->sequence, position + 1 - INDEX_GROUP);
+            reference_pool_group(&indexer->keys, author->inputs->rope, kept, first,
                                  author->keys[position / INDEX_GROUP]);
         }
     }
@@ -162,7 +164,8 @@ static void rank_groups(const Author *author, int position, int count)
         memcpy(queries[head], columns_at(author, position, head * INDEXER_WIDTH),
                sizeof queries[head]);
         reference_prepare_head(queries[head], INDEXER_WIDTH, inputs->indexer.query_norm,
-                               inputs->rope, position);
+                               inputs->rope,
+                               trial_place(author->trial, author->sequence, position));
     }
     for (int group = 0; group < count; group++) {
         double score = 0.0;

@@ -117,6 +117,11 @@ static void add_sample(const Trial *trial, int index, ScheduledStep *made, StepC
     step_samples(made->step)[filled->samples++] = sample;
 }
 
+static Drift rejected_drift(const Scheduling *scheduling, const Cursor *cursor)
+{
+    return cursor->kept > 0 ? cursor_rows(scheduling, cursor)->drift : (Drift){0};
+}
+
 static void add_run(Scheduling *scheduling, const Cursor *cursor, ScheduledStep *made,
                     StepCounts *filled)
 {
@@ -128,6 +133,7 @@ static void add_run(Scheduling *scheduling, const Cursor *cursor, ScheduledStep 
         .first_row = filled->rows,
         .row_count = run,
         .first_page = filled->pages,
+        .group_drift = cursor_rows(scheduling, cursor)[-(cursor->position % INDEX_GROUP)].drift,
         .next_token = goes_on ? MAX(cursor_rows(scheduling, cursor)[cursor->kept].token, 0) : 0,
         .drafts = drafts_after_run(scheduling, cursor),
     };
@@ -146,8 +152,13 @@ static void add_run(Scheduling *scheduling, const Cursor *cursor, ScheduledStep 
             add_sample(trial, row.sample, made, filled);
         }
         made->rows[filled->rows] = (ScheduledRow){number, kept};
-        step_rows(made->step)[filled->rows++] =
-            (StepRow){kept ? row.token : MAX(row.token, 0), position, filled->sequences};
+        step_rows(made->step)[filled->rows++] = (StepRow){
+            .token = kept ? row.token : MAX(row.token, 0),
+            .position = position,
+            .sequence = filled->sequences,
+            .feature = cursor->generated ? 0 : row.feature,
+            .drift = kept ? row.drift : rejected_drift(scheduling, cursor),
+        };
     }
     made->skipped =
         scheduling->grouping == GROUPING_UNSKIPPED && cursor_rows(scheduling, cursor)->skipped;

@@ -13,6 +13,7 @@ enum {
     ZERO_SCALE_ODDS = 32,
     LOUDNESS_RUN = 16, /* elements of an input row that share a deviation */
     MAX_MIXED_SEQUENCES = 128,
+    MOST_DRIFT = 200,
 };
 
 void trial_name_features(Trial *trial, unsigned features, const char *const *names)
@@ -76,6 +77,23 @@ void trial_set_mixed_steps(Trial *trial)
         }
     }
     trial_set_sequences(trial, sequences, count);
+}
+
+void trial_give_drifts(Trial *trial)
+{
+    for (int row = 0; row < trial->row_count; row++) {
+        int32_t axes[3];
+        for (size_t i = 0; i < COUNT_OF(axes); i++) {
+            axes[i] = -(int32_t)random_below(&trial->random, MOST_DRIFT);
+        }
+        TrialRow *own = &trial->rows[row];
+        if (!own->generated) {
+            own->drift = (Drift){axes[0], axes[1], axes[2]};
+        } else {
+            bool goes_on = row > 0 && own[-1].generated;
+            own->drift = goes_on ? own[-1].drift : (Drift){axes[0], axes[0], axes[0]};
+        }
+    }
 }
 
 void trial_skip_rows(Trial *trial, int stride)

@@ -35,8 +35,10 @@ typedef struct {
 
 typedef struct {
     int32_t token;
-    int sample; /* index into the trial's samples, or TRIAL_NO_SAMPLE */
-    int drafts; /* to make after it, if it is generated and draws a token */
+    int sample;  /* index into the trial's samples, or TRIAL_NO_SAMPLE */
+    int drafts;  /* to make after it, if it is generated and draws a token */
+    int feature; /* these two as in a StepRow */
+    Drift drift;
     bool generated;
     bool skipped; /* by the reference, to save time; its bits must still never change */
 } TrialRow;
@@ -141,6 +143,7 @@ extern const Suite inject_suite;
 extern const Suite lookup_suite;
 extern const Suite draft_suite;
 extern const Suite pass_suite;
+extern const Suite tower_suite;
 extern const Suite moe_suite;
 extern const Suite sample_suite;
 
@@ -152,6 +155,14 @@ void trial_set_sequences(Trial *trial, const TrialSequence *sequences, int count
 
 /* For an op that keeps no state: steps of each size at which a kernel may change its tiling. */
 void trial_set_mixed_steps(Trial *trial);
+
+/* As if there were images among the prompt rows. */
+void trial_give_drifts(Trial *trial);
+
+static inline RopePlace trial_place(const Trial *trial, const TrialSequence *sequence, int position)
+{
+    return (RopePlace){position, trial->rows[sequence->first_row + position].drift};
+}
 
 /* Leaves the reference one row in `stride`. A stride of 0 leaves it all. */
 void trial_skip_rows(Trial *trial, int stride);

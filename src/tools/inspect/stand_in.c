@@ -8,6 +8,7 @@
 #include "kernels/group/group.h"
 #include "kernels/host_device.h"
 #include "kernels/host_drafts.h"
+#include "kernels/host_tower.h"
 
 enum {
     /* Guesses at what CUDA takes: for itself, and for our kernels' code and graphs. */
@@ -76,8 +77,10 @@ static void plan_lookup(Device *device, const LookupOp *op)
 
 static void plan_linear(Device *device, const LinearOp *op)
 {
-    take_rows(device, op->input.rows.width, BF16_BYTES);
-    host_begin(host_device(device));
+    HostDevice *host = host_device(device);
+    size_t rows = (size_t)host->counts.rows + host->counts.generated_rows; /* a tower has its own */
+    host_take(host, rows * op->input.rows.width, BF16_BYTES);
+    host_begin(host);
 }
 
 static void check_attention(HostDevice *host, const AttentionOp *op)
@@ -251,9 +254,17 @@ static void plan_select(Device *device, const SelectOp *op)
     (void)op;
 }
 
+static void plan_survey(Device *device, const SurveyOp *op)
+{
+    (void)device;
+    (void)op;
+}
+
 /* None takes workspace on a GPU, and those of the host do nothing without a step. */
 static const DraftOps GPU_DRAFT_OPS = {host_pass, host_place, host_mask, host_convolve,
                                        plan_select};
+
+static const TowerOps GPU_TOWER_OPS = HOST_TOWER_OPS(plan_survey);
 
 static const Ops GPU_OPS = {
     .copy = plan_copy,
@@ -269,6 +280,7 @@ static const Ops GPU_OPS = {
     .sample = plan_sample,
     .exchange = plan_exchange,
     .drafting = &GPU_DRAFT_OPS,
+    .tower = &GPU_TOWER_OPS,
 };
 
 /* ---- A GPU's memory ---- */
