@@ -20,6 +20,7 @@ class BenchError(Exception):
 def read_config(folder: Path) -> Config:
     """With the sizes of attention that a config may leave out."""
     config: Config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    config |= config.get("text_config", {})
     heads = config["num_attention_heads"]
     return {"head_dim": config["hidden_size"] // heads, "num_key_value_heads": heads} | config
 

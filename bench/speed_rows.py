@@ -201,6 +201,20 @@ class HttpGap(Work):
 
 
 @dataclass(frozen=True)
+class Screenshot(Work):
+    """What a new image adds to a chat's time to the first token, from its upload on."""
+
+    width: int = 1920
+    height: int = 1080
+    unit = "ms"
+    less_is_better = True
+    is_steady = False
+
+    def __str__(self) -> str:
+        return f"HTTP, an image of {self.width} x {self.height}"
+
+
+@dataclass(frozen=True)
 class Row:
     name: str
     work: Work
@@ -227,6 +241,7 @@ class Group:
 MOE = Shape("moe-30b-a3b", 22)
 HYBRID = Shape("hybrid-35b-a3b", 28)
 HYBRID_AGENTS = Shape(HYBRID.name, 40)  # with the pool below
+HYBRID_VISION = Shape("hybrid-35b-a3b-vision", 30)
 FLASH = Shape("flash-next-125b", 90)
 GPT_OSS = Shape("gpt-oss-120b", 72)
 MIMO = Shape("mimo-flash-36-layers", 135)
@@ -312,6 +327,7 @@ TABLE = [
     Group(HYBRID, [Row("hybrid-8-110k", DecodeBandwidth(8, 110 * K), 60)], once=True),
     Group(HYBRID_AGENTS, AGENTS, flags=AGENTS_FLAGS),
     Group(HYBRID_AGENTS, [Row("agents-gap", HttpGap(), 100)], flags=AGENTS_FLAGS),
+    Group(HYBRID_VISION, [Row("image", Screenshot(), 250)]),
     Group(FLASH, [Row("flash-1", Decode(1), 230), FLASH_PREFILL]),
     portable(FLASH, FLASH_PREFILL),
     Group(FLASH, [Row("flash-1-drafts", DraftStep(1), 7)], flags=("-sc", json.dumps(MTP_PINNED))),

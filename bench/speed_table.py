@@ -23,8 +23,9 @@ from common import BUILD, SHAPES, BenchError, count, make_parser
 from speed_agents import measure_agents
 from speed_engine import measure_engine
 from speed_http import measure_server, measure_start
+from speed_image import measure_image
 from speed_result import Result, Setup
-from speed_rows import TABLE, Agents, Decode, Group, Prefill, Row, Start
+from speed_rows import TABLE, Agents, Decode, Group, Prefill, Row, Screenshot, Start
 
 TOLERATED_LOSS = 0.03
 COLUMNS = "{:<20} {:<32} {:>8} {:<7} {:>8}  {:<11} {}"
@@ -94,6 +95,8 @@ def measure(group: Group, card: Card, options: argparse.Namespace) -> Iterator[R
         results = measure_agents(setup, works)
     elif isinstance(works[0], Start):
         results = measure_start(setup, works)
+    elif isinstance(works[0], Screenshot):
+        results = measure_image(setup, works)
     else:
         results = measure_server(setup, works)
     try:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -59,6 +60,7 @@ TABLE = [
     Group(TINY, [Row("memory", rows.Memory(crowd_prompt=10, tokens=2), 97)]),
     Group(Shape("huge", 90), [Row("huge", rows.Decode(1), 1)]),
     Group(TINY, [Row("broken", rows.Prefill(8), 1)], flags=("--no-such-flag",)),
+    Group(Shape("seeing", 1), [Row("image", rows.Screenshot(320, 200), 1e6)]),
     Group(TINY, [Row("start", rows.Start(8), 100)]),
 ]
 
@@ -70,9 +72,18 @@ def shape(tmp_path):
     return write_model(tmp_path / "tiny", config, None)
 
 
+def write_seeing_shape(folder):
+    shutil.copytree(SHAPES / rows.HYBRID_VISION.name, folder)
+    config = json.loads((folder / "config.json").read_text())
+    config["text_config"] = tiny_config("qwen3_5_moe")
+    config["vision_config"] |= {"depth": 1, "hidden_size": 128, "out_hidden_size": 128}
+    write_model(folder, config, None)
+
+
 @pytest.fixture
 def run(nybble, shape, tmp_path, monkeypatch):
     """run(*flags) gives the exit status, and the saved rows by name."""
+    write_seeing_shape(tmp_path / "seeing")
     write_script(tmp_path / "nvidia-smi", FAKE_SMI)
     monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
     on_cpu = f'#!/bin/sh\nexec "{nybble}" "$@" {" ".join(CPU_FLAGS)}\n'
@@ -92,6 +103,7 @@ def test_every_kind_of_row_runs_and_is_judged(run, tmp_path, capsys):
     assert status == 1
     assert {name: row["verdict"] for name, row in saved.items()} == {
         **dict.fromkeys(["one", "four", "http-1", "http-8", "same-bits", "turns", "start"], "ok"),
+        "image": "ok",
         **dict.fromkeys(["too-many", "huge"], "skipped"),
         **dict.fromkeys(["prefill", "gap", "memory"], "MISS"),
         "prefill-portable": saved["prefill-portable"]["verdict"],
@@ -107,6 +119,7 @@ def test_every_kind_of_row_runs_and_is_judged(run, tmp_path, capsys):
     ]
     assert saved["turns"]["notes"][:2] == ["6 of 6 turns", "0 tokens recomputed"]
     assert saved["restore"]["notes"] == ["nothing was restored from RAM"]
+    assert saved["image"]["notes"][0].startswith("79 tokens")
     assert saved["too-many"]["notes"] == ["--max-num-seqs is 8"]
     assert "--no-such-flag" in saved["broken"]["notes"][0]
     assert not list(tmp_path.glob("nybble-*"))
