@@ -8,6 +8,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "kernels/host_device.h"
+#include "support/fake_tower.h"
 
 /* ---- The model ---- */
 
@@ -69,6 +70,7 @@ typedef struct {
 typedef struct {
     Device device;
     FakeOptions options;
+    FakeTower tower;
     Page *pool;
     Page *parts;     /* [slot][snapshot_pages] */
     int32_t *tokens; /* [slot] */
@@ -85,7 +87,6 @@ typedef struct {
 
 static void check_counts(StepCounts counts, StepCounts limits)
 {
-    assert(counts.rows + counts.copies > 0);
     assert(counts.rows <= limits.rows && counts.copies <= limits.copies);
     assert(counts.generated_rows <= MIN(counts.rows, limits.generated_rows));
     assert(counts.sequences <= limits.sequences && counts.samples <= limits.samples);
@@ -119,6 +120,7 @@ static void check_run(const Step *step, int index)
 
 static void check_step(const Step *step, const FakeOptions *options)
 {
+    assert(step->counts.rows + step->counts.copies + step->piece.stages > 0);
     check_counts(step->counts, options->limits);
     assert(step->bytes == step_layout(step->counts).bytes);
     const StepSequence *sequences = step_sequences(step);
@@ -238,7 +240,8 @@ static void write_run(FakeDevice *fake, const Step *step, const StepSequence *se
         int32_t token = row.token == STEP_TOKEN_IN_SLOT ? fake->tokens[sequence->slot] : row.token;
         position = row.position;
         *pool_entry(fake, pages, position) =
-            row_hash(token, position, i < step->counts.generated_rows);
+            row_hash(token, position, i < step->counts.generated_rows) +
+            (row.feature > 0 ? fake->tower.features[row.feature - 1] : 0);
         int *written_in = &fake->written_in[pages[position / PAGE_TOKENS]];
         assert(*written_in != fake->waits || (i > sequence->first_row && position % PAGE_TOKENS));
         *written_in = fake->waits;
@@ -322,6 +325,7 @@ static StepOutcome run_sample(FakeDevice *fake, const Step *step, const StepSamp
 static void run_step(FakeDevice *fake, const Step *step)
 {
     run_copies(fake, step);
+    fake_tower_run(&fake->tower, step, fake->options.limits);
     for (int i = 0; i < step->counts.sequences; i++) {
         write_run(fake, step, &step_sequences(step)[i]);
     }
@@ -411,6 +415,7 @@ static void fake_close(Device *device)
     free(fake->written_in);
     free(fake->tokens);
     free(fake->parts);
+    fake_tower_free(&fake->tower);
     free(fake->pool);
     free(fake);
 }
@@ -430,6 +435,7 @@ Device *fake_device_open(const FakeOptions *options)
     assert(options->steps_in_flight <= (int)COUNT_OF(fake->steps));
     fake->device = (Device){.methods = &methods, .steps_in_flight = options->steps_in_flight};
     fake->options = *options;
+    fake->tower = fake_tower_new(options->limits);
     size_t slots = options->limits.sequences;
     fake->device.mask_words = DIVIDE_UP(FAKE_VOCABULARY, 32);
     fake->device.masks =
@@ -499,6 +505,7 @@ static uint64_t expect_scores(FakeAnswer *answer, const Request *request, const 
                    fake_outcome(context, &score, NULL));
         }
         context += row_hash(request->prompt[position], position, generated && generated[position]);
+        context += fake_feature_at(request, position);
     }
     return context;
 }

@@ -2,6 +2,7 @@
 
 #define STEP_SECONDS 0.004 /* without its prompt rows */
 #define ROW_SECONDS 0.0002
+#define ATTENDING_FACTOR 5 /* of a tower's stage; the scheduler guesses less */
 #define DOUBLING_POSITION 10000.0
 
 static void open_scheduler(FakeEngine *engine)
@@ -26,6 +27,7 @@ void fake_engine_open(FakeEngine *engine, const SchedulerOptions *options, int d
         .options = *options,
         .device = fake_device_open(&fake),
         .row_seconds = ROW_SECONDS,
+        .tower_seconds = ROW_SECONDS,
     };
     open_scheduler(engine);
     engine->storage = fake_storage_open(engine->device, &options->cache, disk_pages, seed);
@@ -60,6 +62,10 @@ void fake_engine_finish_errands(FakeEngine *engine)
 static double seconds_of(const FakeEngine *engine, const Step *step)
 {
     double seconds = STEP_SECONDS;
+    for (int i = 0; i < step->piece.stages; i++) {
+        bool attends = (step->piece.first_stage + i) % 2 == 1;
+        seconds += engine->tower_seconds * step->piece.tokens * (attends ? ATTENDING_FACTOR : 1);
+    }
     for (int row = step->counts.generated_rows; row < step->counts.rows; row++) {
         seconds += engine->row_seconds * (1 + step_rows(step)[row].position / DOUBLING_POSITION);
     }

@@ -13,7 +13,8 @@ typedef struct {
     Device *device;
     FakeStorage *storage;
     double now;
-    double row_seconds; /* a prompt row's at the start of its sequence */
+    double row_seconds;   /* a prompt row's at the start of its sequence */
+    double tower_seconds; /* of a token in a stage without attention */
     double step_seconds[SCHEDULER_MAX_STEPS_IN_FLIGHT]; /* of those in flight, the oldest first */
     double last_step_seconds;
     double lateness; /* the host notices the next step's end so late, while the device goes on */

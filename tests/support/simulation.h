@@ -3,6 +3,7 @@
 
 #include "base/random.h"
 #include "support/fake_engine.h"
+#include "support/fake_tower.h"
 
 enum {
     USUAL_CLIENTS = 24,
@@ -10,6 +11,7 @@ enum {
     MAX_LENGTH = 80 * PAGE_TOKENS,
     MAX_ANSWER = 6 * PAGE_TOKENS,
     MAX_SLOTS = 48,
+    MAX_IMAGES = 12,
     AMPLE_RAM = 1000, /* pages */
     MAX_TURNS = 100000,
 };
@@ -82,6 +84,15 @@ typedef enum {
     SEEN_DRAFTS_AFTER_REPLAY,
     SEEN_DRAFTS_ACROSS_PAGES,
     SEEN_DRAFTS_BESIDE_PROMPT,
+    SEEN_PIECE_BESIDE_STREAMS,
+    SEEN_STAGE_IN_PIECES,
+    SEEN_FEATURES_WRAP,
+    SEEN_WAITS_FOR_TOWER,
+    SEEN_WAITS_FOR_DECODING,
+    SEEN_CANCELLED_IN_TOWER,
+    SEEN_RESUMED_IN_IMAGE,
+    SEEN_IMAGE_BEHIND_CHECKPOINT,
+    SEEN_PREEMPTED_AFTER_IMAGE,
     SEEN_COUNT,
 } Situation;
 
@@ -100,8 +111,9 @@ typedef struct {
     Request request;    /* it points into the client */
     int32_t stops[2];
     StepBias biases[4];
-    int32_t tokens[MAX_LENGTH]; /* the prompt, and the answer so far */
-    bool generated[MAX_LENGTH]; /* their row types, once it has started */
+    RequestImage images[MAX_IMAGES]; /* from the album */
+    int32_t tokens[MAX_LENGTH];      /* the prompt, and the answer so far */
+    bool generated[MAX_LENGTH];      /* their row types, once it has started */
     int length;
     FakeAnswer answer;
     int admitted_at;     /* in steps */
@@ -119,6 +131,9 @@ struct Simulation {
     RequestRules rules;
     FakeEngine engine;
     bool has_priorities;
+    PromptImage *album[FAKE_IMAGE_SIZES][FAKE_IMAGE_LOOKS]; /* all cut; or NULL */
+    Random image_random;     /* so that a seed has the same traffic with images as without */
+    bool tower_took_turn;    /* the latest step has a piece, or ended where one was due */
     int first_since_restart; /* of the clients */
     bool holding;
     int step_count;
@@ -173,6 +188,29 @@ void simulation_choose_settings(Simulation *simulation);
 bool simulation_may_arrive(const Simulation *simulation);
 void simulation_arrive(Simulation *simulation);
 void simulation_cancel_someone(Simulation *simulation);
+
+/* ---- simulation_images.c ---- */
+
+/* Some seeds have a tower. This comes before the engine is opened. */
+void simulation_choose_tower(Simulation *simulation);
+void simulation_free_album(Simulation *simulation);
+
+/* Its prompt begins with so many of the earlier one's tokens. */
+void simulation_add_images(Simulation *simulation, Client *client, const Client *earlier,
+                           int prefix);
+
+/* Of a client's request. Some of its images are not cut yet. */
+Sequence *simulation_new_sequence(Simulation *simulation, const Request *request,
+                                  Listener listener);
+
+/* As the thread that decodes does, sooner or later. Returns whether it has. */
+bool simulation_cut_image(Simulation *simulation, bool at_once);
+
+/* The first position at which their images differ, or INT_MAX. */
+int simulation_images_agree(const Client *a, const Client *b);
+
+/* After each scheduler_plan(), before the other checks. */
+void simulation_check_images(Simulation *simulation, const Step *step);
 
 /* ---- simulation_checks.c ---- */
 

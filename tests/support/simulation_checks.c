@@ -37,6 +37,7 @@ void simulation_check_ownership(const Simulation *simulation)
 static int common_tokens(const Client *a, const Client *b)
 {
     int most = a->request.cache_salt == b->request.cache_salt ? MIN(a->length, b->length) : 0;
+    most = MIN(most, simulation_images_agree(a, b));
     int count = 0;
     while (count < most && a->tokens[count] == b->tokens[count]) {
         count++;
@@ -232,7 +233,8 @@ static void check_stream_excuse(Simulation *simulation, const Client *client, St
 static bool is_full(const Simulation *simulation, StepCounts step)
 {
     StepCounts limits = simulation->options.limits;
-    return MIN(limits.rows - step.rows, limits.samples - step.samples) < PAGE_TOKENS;
+    return simulation->tower_took_turn ||
+           MIN(limits.rows - step.rows, limits.samples - step.samples) < PAGE_TOKENS;
 }
 
 static bool waits_for_tiers(Simulation *simulation, const Claim *claim)
@@ -292,7 +294,8 @@ static void check_running(Simulation *simulation, Client *client, const Step *st
     } else if (sequence_is_paused(sequence)) {
         assert(simulation->options.cache.ram_pages > 0);
     } else if (is_at_prompt_row(sequence)) {
-        assert(is_full(simulation, step->counts) || step->counts.generated_rows > 0);
+        assert(scheduler_awaits_image(simulation->engine.scheduler, sequence) ||
+               is_full(simulation, step->counts) || step->counts.generated_rows > 0);
         see(simulation, SEEN_PROMPT_PASSED,
             step->counts.rows > step->counts.generated_rows && client == simulation->clients);
     } else if (sequence->planned < sequence_ready_rows(sequence)) {
@@ -304,7 +307,7 @@ void simulation_check_plan(Simulation *simulation, const Step *step)
 {
     see(simulation, SEEN_STEP_OF_COPIES_ALONE, step->counts.copies > 0 && step->counts.rows == 0);
     const Client *head = NULL;
-    int prompts = step->counts.rows > step->counts.generated_rows;
+    int prompts = step->counts.rows > step->counts.generated_rows || step->piece.stages > 0;
     for (int i = 0; i < simulation->client_count; i++) {
         Client *client = &simulation->clients[i];
         const Sequence *sequence = client->sequence;
@@ -320,7 +323,8 @@ void simulation_check_plan(Simulation *simulation, const Step *step)
         if (is_running(sequence)) {
             check_running(simulation, client, step);
             prompts += is_at_prompt_row(sequence) && !sequence_is_paused(sequence) &&
-                       !run_of(step, sequence);
+                       !run_of(step, sequence) &&
+                       !scheduler_awaits_image(simulation->engine.scheduler, sequence);
         } else if (!head || sequence_precedes(sequence, head->sequence)) {
             head = client;
         }

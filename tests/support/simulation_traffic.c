@@ -1,6 +1,7 @@
 /* The simulator's settings and clients, drawn from its seed. */
 #include <math.h>
 
+#include "engine/scheduler_internal.h"
 #include "support/simulation.h"
 
 // clang-format off
@@ -109,6 +110,7 @@ void simulation_choose_settings(Simulation *simulation)
     simulation->options.limits = scheduler_limits(slots, batch, model_len, cache);
     simulation->options.steps_in_flight = between(simulation, 1, 2);
     choose_speculation(simulation);
+    simulation_choose_tower(simulation);
     choose_tiers(simulation, cache);
     choose_fairness(simulation, &simulation->options.fairness);
     int disk_pages = between(simulation, 1, 8 * cache->page_count);
@@ -240,6 +242,7 @@ static void choose_prompt(Simulation *simulation, Client *client)
         client->tokens[i] =
             i < prefix ? earlier->tokens[i] : between(simulation, 0, FAKE_VOCABULARY - 1);
     }
+    simulation_add_images(simulation, client, earlier, prefix);
 }
 
 /* From few tokens, so that stop tokens, the end token and biases coincide. */
@@ -273,7 +276,7 @@ void simulation_arrive(Simulation *simulation)
     Error error;
     bool valid = request_check(request, &simulation->rules, &error);
     assert(valid);
-    client->sequence = sequence_new(request, &simulation->rules, (Listener){on_event, client});
+    client->sequence = simulation_new_sequence(simulation, request, (Listener){on_event, client});
     if (!simulation->options.cache.disabled) {
         sequence_hash_prompt(client->sequence, (Digest){0}, request->cache_salt);
     }
@@ -294,6 +297,8 @@ void simulation_cancel_someone(Simulation *simulation)
         see(simulation, SEEN_CANCELLED_IN_FLIGHT, sequence->steps_in_flight == 2);
         see(simulation, SEEN_CANCELLED_RESTORING, sequence_is_restoring(sequence));
         see(simulation, SEEN_CANCELLED_AT_DISK, !is_running(sequence) && sequence->claim.courier);
+        see(simulation, SEEN_CANCELLED_IN_TOWER,
+            encoder_is_amid(&simulation->engine.scheduler->encoder, sequence));
         scheduler_end(simulation->engine.scheduler, client->sequence, FINISH_CANCELLED, NULL);
         assert(client->answer.finish == FINISH_CANCELLED);
     }

@@ -1,5 +1,6 @@
 /* How prompts and streams share the device, by the fake engine's clock. */
 #include "engine/pacer.h"
+#include "support/fake_tower.h"
 #include "support/scheduler_rig.h"
 #include "support/testing.h"
 
@@ -249,6 +250,40 @@ static void the_least_urgent_is_preempted(void **state)
     scheduler_rig_close(rig);
 }
 
+/* Its tower would take over a second in one go. */
+static void an_image_is_encoded_in_short_steps_within_the_share(void **state)
+{
+    (void)state;
+    CacheOptions cache = {.page_count = ROOMY_POOL, .snapshot_pages = SNAPSHOT};
+    SchedulerOptions options = {.cache = cache, .images = fake_image_rules()};
+    options.limits = scheduler_limits_with_images(
+        scheduler_limits(SLOTS, LARGE_BATCH, MODEL_LEN, &cache), &options.images);
+    Rig *rig = scheduler_rig_open_with(options);
+    rig->rules.images = options.images;
+    Call *stream = start_plain(rig, 100, LONG_ANSWER);
+    run_until_length(rig, stream, 110);
+
+    Error error;
+    RequestImage image = {0, fake_image_open(FAKE_IMAGE_SIZES - 1, 0)};
+    assert_true(prompt_image_cut(image.image, &error));
+    Text prompt = plain(rig, prompt_image_plan(image.image)->tokens);
+    rig->settings.images = &image;
+    rig->settings.image_count = 1;
+    rig->engine.tower_seconds = 0.0005;
+    start(rig, &prompt, 1);
+    double began = rig->engine.now;
+    while (rig_statistics(rig).encoded_images == 0) {
+        take_turn(rig);
+    }
+    assert_near(rig_statistics(rig).contended_prefill_seconds / (rig->engine.now - began), 0.4,
+                0.05);
+    assert_true(stream->longest_gap < 2 * PACER_STEP_SECONDS);
+    cancel(rig, stream);
+    finish_all(rig);
+    prompt_image_release(image.image);
+    scheduler_rig_close(rig);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -259,6 +294,7 @@ int main(void)
         cmocka_unit_test(a_host_that_is_late_once_makes_no_later_step_long),
         cmocka_unit_test(the_first_contended_step_is_short),
         cmocka_unit_test(a_contended_step_can_be_bounded_in_tokens),
+        cmocka_unit_test(an_image_is_encoded_in_short_steps_within_the_share),
         cmocka_unit_test(alone_a_prompt_takes_whole_steps),
         cmocka_unit_test(a_short_prompt_passes_a_long_one_if_it_has_a_lane),
         cmocka_unit_test(short_prompts_do_not_starve_a_long_one),

@@ -43,8 +43,10 @@ static bool start_step(Simulation *simulation)
     /* A checkpoint may also be offered, and let go again, within the planning. */
     simulation->tiers_held_pool |= end_of_offers(tiers) != offers_end;
     simulation->step_count += step != NULL;
-    simulation_check_plan(simulation, step ? step : &(Step){0});
-    return step != NULL;
+    const Step nothing = {0};
+    simulation_check_images(simulation, step ? step : &nothing);
+    simulation_check_plan(simulation, step ? step : &nothing);
+    return simulation_cut_image(simulation, !step) || step != NULL;
 }
 
 /* Only storage can leave the device idle while there are requests, and not for long. */
@@ -134,6 +136,7 @@ static void simulate(Campaign *campaign, uint64_t seed)
     }
     note_losses(simulation);
     fake_engine_close(&simulation->engine);
+    simulation_free_album(simulation);
     free(simulation);
 }
 
