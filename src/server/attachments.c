@@ -134,15 +134,16 @@ void attachments_place(Attachments *attachments, const Prompt *prompt)
     }
 }
 
-bool attachments_need_decoding(const Attachments *attachments, const Sight *sight)
+size_t attachments_bytes_to_decode(const Attachments *attachments, const Sight *sight)
 {
+    size_t patches = 0;
     for (size_t i = 0; i < attachments->count; i++) {
         const ImagePlan *plan = prompt_image_plan(attachments->items[i].image);
         if (!sound_images_contain(sight->sound, &plan->key)) {
-            return true;
+            patches += (size_t)plan->rows * (size_t)plan->columns;
         }
     }
-    return false;
+    return patches * image_patch_bytes(&attachments->settings);
 }
 
 bool attachments_vet(const Attachments *attachments, const Sight *sight,

@@ -40,8 +40,8 @@ bool attachments_add(Attachments *attachments, const Service *service, const Jso
 /* The prompt is that of the messages. */
 void attachments_place(Attachments *attachments, const Prompt *prompt);
 
-/* Whether attachments_vet() would decode any. */
-bool attachments_need_decoding(const Attachments *attachments, const Sight *sight);
+/* Of the patches that attachments_vet() would make; 0 if it has nothing to decode. */
+size_t attachments_bytes_to_decode(const Attachments *attachments, const Sight *sight);
 
 /* Refuses an image that does not decode. It gives up between images once `cancelled` is set. */
 bool attachments_vet(const Attachments *attachments, const Sight *sight,

@@ -140,9 +140,11 @@ static void read_body(Call *call)
     } else if (downloads_are_due(&prepared->downloads)) {
         call->next_stage = STAGE_FETCH;
         return;
-    } else if (prepared->generation &&
-               attachments_need_decoding(&prepared->generation->job.attachments, &service->sight)) {
-        call->next_stage = STAGE_DECODE;
+    } else if (prepared->generation) {
+        const Attachments *images = &prepared->generation->job.attachments;
+        size_t patch_bytes = attachments_bytes_to_decode(images, &service->sight);
+        call->image_bytes = images->bytes + patch_bytes;
+        call->next_stage = patch_bytes > 0 ? STAGE_DECODE : STAGE_NONE;
     }
     evbuffer_drain(call->body, size);
 }
@@ -207,13 +209,27 @@ static void give_to_worker(Call *call, Stage stage)
     workers_add(pools[stage], &call->task);
 }
 
+/* A request that is alone passes, whatever it holds. */
+static void admit_images(Call *call)
+{
+    Calls *calls = call->calls;
+    bool is_alone = calls->image_bytes == 0;
+    calls->image_bytes += call->image_bytes;
+    if (call->image_bytes > 0 && !is_alone && calls->image_bytes > CALLS_MAX_IMAGE_BYTES) {
+        error_set(&call->error, ERROR_BUSY, "open requests hold too many images; try again soon");
+        call->next_stage = STAGE_NONE;
+    }
+}
+
 static void take_back(void *context, const Event *none)
 {
     (void)none;
     Call *call = context;
     call->with_worker = false;
     call->moved_at = clock_seconds();
-    if (call->stage == STAGE_FETCH) {
+    if (call->stage == STAGE_READ) {
+        admit_images(call);
+    } else if (call->stage == STAGE_FETCH) {
         call->body_size += call->prepared.downloads.bytes;
         call->calls->waiting_bytes += call->prepared.downloads.bytes;
     }
@@ -265,6 +281,7 @@ static void call_free(Call *call)
 {
     call_report(call);
     call->calls->metrics.open_calls--;
+    call->calls->image_bytes -= call->image_bytes;
     *(call->previous ? &call->previous->next : &call->calls->first) = call->next;
     if (call->next) {
         call->next->previous = call->previous;

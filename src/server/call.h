@@ -19,6 +19,10 @@ enum {
     CALLS_MAX_WAITING_BYTES = 1024 * 1024 * 1024, /* of bodies that no worker has finished */
 };
 
+/* Of open requests' image files, and of the patches of their new images. A small file can stand
+ * for many patches, and a request holds them while it waits in the engine's queue. */
+#define CALLS_MAX_IMAGE_BYTES ((size_t)8 << 30)
+
 typedef struct Call Call;
 
 /* What all calls share. */
@@ -34,6 +38,7 @@ typedef struct {
     double engine_reported_at; /* as held */
     Call *first;               /* a list of all that are alive */
     size_t waiting_bytes;
+    size_t image_bytes;
 } Calls;
 
 /* `route` is NULL for an unknown path. Follow with call_start() or call_refuse(). */

@@ -48,6 +48,7 @@ struct Call {
     double rendered;
     Error error;
     Stage next_stage;
+    size_t image_bytes; /* counted in those of all calls once the body is read */
 
     size_t body_size; /* counted in waiting_bytes */
     Lane *lanes;

@@ -3,8 +3,8 @@
  * The tokens are those of transformers' apply_chat_template, with two exceptions: a control token
  * spelled in a message, a tool or a template argument stays text (render.c has the rule), and an
  * answer that is remembered keeps its sampled tokens. An image's token is repeated, as by
- * transformers' processors. A loaded ChatTemplate never changes, so any
- * number of threads may use it at once. */
+ * transformers' processors. A loaded ChatTemplate never changes, so any number of threads may use
+ * it at once. */
 #pragma once
 
 #include "text/chat/conversation.h"
