@@ -59,6 +59,14 @@ def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
     return make
 
 
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The folder of a tiny chat model with a vision tower."""
+    from support.seeing import write_seeing_model
+
+    return write_seeing_model(tmp_path_factory.mktemp("seeing"))
+
+
 @pytest.fixture
 def serve(nybble: Path) -> Iterator[Callable[..., Server]]:
     """serve(model, *flags) gives a Server until the test ends, or raises StartError."""

@@ -1,22 +1,18 @@
 """`nybble chat`, through pipes and through a terminal. The server says what it should answer."""
 
-import fcntl
 import json
 import os
 import re
-import select
 import shutil
-import signal
 import subprocess
-import termios
 
 import pytest
 
 from support.server import Server
+from support.terminal import PATIENCE_SECONDS, Terminal
 
 FLAGS = ["--device", "cpu", "--seed", "5", "--temperature", "1.5"]
 SAMPLING = {"seed": 5, "temperature": 1.5}
-PATIENCE_SECONDS = 60
 
 
 @pytest.fixture(scope="module")
@@ -49,37 +45,6 @@ def chat(nybble, model):
     return run
 
 
-class Terminal:
-    """A chat with a pseudo-terminal of its own, in a locale that does not know UTF-8."""
-
-    def __init__(self, command):
-        self.side, other_side = os.openpty()
-        self.process = subprocess.Popen(
-            command,
-            stdin=other_side,
-            stdout=other_side,
-            stderr=other_side,
-            env=os.environ | {"TERM": "xterm", "LC_ALL": "C", "EDITRC": os.devnull},
-            start_new_session=True,
-            preexec_fn=self.take_terminal,
-        )
-        os.close(other_side)
-
-    @staticmethod
-    def take_terminal():
-        fcntl.ioctl(0, termios.TIOCSCTTY, 0)
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-
-    def type(self, keys, until=rb"\n> $"):
-        """Returns what is shown in response."""
-        os.write(self.side, keys.encode())
-        shown = b""
-        while not re.search(until, shown):
-            assert select.select([self.side], [], [], PATIENCE_SECONDS)[0], shown
-            shown += os.read(self.side, 65536)
-        return shown.decode(errors="replace").replace("\r\n", "\n")
-
-
 @pytest.fixture
 def terminal(nybble):
     opened = []
@@ -91,9 +56,7 @@ def terminal(nybble):
 
     yield open_chat
     for one in opened:
-        one.process.kill()
-        one.process.wait()
-        os.close(one.side)
+        one.close()
 
 
 def as_shown(text):

@@ -3,12 +3,11 @@
 import base64
 import os
 import subprocess
-import threading
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import quote, unquote
+from urllib.parse import quote
 
 import pytest
+
+from support.web_site import redirect, serving
 
 BODY = bytes(range(256)) * 4
 BASE64 = base64.b64encode(BODY).decode()
@@ -59,52 +58,9 @@ def test_wrong_data_url(read_data):
         assert "must be like data:image/png;base64," in read_data(url)
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.seen.append((self.path, self.headers))
-        name, _, rest = self.path[1:].partition("/")
-        if name in ("to", "loop"):
-            self.answer(302, b"moved", Location=unquote(rest) or "/loop", **{"Set-Cookie": "a=b"})
-        elif name == "silent":
-            self.server.closing.wait()
-        elif name in ("endless", "drip"):
-            self.answer(200, b"")
-            with suppress(OSError):
-                while not self.server.closing.wait(0.05 if name == "drip" else 0):
-                    self.wfile.write(b"x" * 100)
-        elif name == "short":
-            self.answer(200, BODY, **{"Content-Length": len(BODY) + 1})
-        else:
-            self.answer(200 if name == "image" else 404, BODY, **{"Content-Length": len(BODY)})
-
-    def answer(self, status, body, **headers):
-        self.send_response(status)
-        for name, value in headers.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
-@contextmanager
-def serving():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.seen, server.closing = [], threading.Event()
-        server.url = f"http://127.0.0.1:{server.server_port}"
-        server.other_url = f"http://localhost:{server.server_port}"
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        try:
-            yield server
-        finally:
-            server.closing.set()
-            server.shutdown()
-
-
 @pytest.fixture
 def site():
-    with serving() as server:
+    with serving(BODY) as server:
         yield server
 
 
@@ -114,10 +70,6 @@ def fetch(driver):
         return driver("fetch", url, seconds, limit, cancel_after, *hosts, **environment)
 
     return run
-
-
-def redirect(site, target):
-    return f"{site.url}/to/{quote(target, safe='')}"
 
 
 def test_allowed_hosts(site, fetch):
@@ -158,7 +110,7 @@ def test_only_http(site, fetch, tmp_path):
 
 def test_no_proxy_and_no_credentials(site, fetch, tmp_path):
     (tmp_path / ".netrc").write_text("default login me password secret\n")
-    with serving() as proxy:
+    with serving(BODY) as proxy:
         environment = dict.fromkeys(["http_proxy", "all_proxy", "ALL_PROXY"], proxy.url)
         environment |= {"no_proxy": "", "NO_PROXY": "", "HOME": str(tmp_path)}
         assert fetch(f"{site.url}/image", **environment) == BODY

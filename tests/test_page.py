@@ -12,6 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.call_formats import FORMATS
 from support.scripted import cue, write_scripted_model
+from support.seeing import data_url, image_part, png, text_part
 from support.server import Server
 
 SMALL = ("--device", "cpu", "--threads", 1, "--kv-cache-memory-bytes", "4M")
@@ -180,6 +181,67 @@ def test_markup_stays_text_and_the_chat_outlives_a_reload(page):
     width = page.evaluate("document.documentElement.scrollWidth")
     page.set_viewport_size({"width": 1200, "height": 800})
     assert width == 320
+
+
+def choose(page, data, name="a.png", kind="image/png"):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image", exact=True).click()
+    chooser.value.set_files({"name": name, "mimeType": kind, "buffer": data})
+
+
+def hand_over(page, event, data):
+    """As a paste or a drop of a file does."""
+    script = """(draft, [kind, bytes]) => {
+        const data = new DataTransfer();
+        data.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+        const options = { bubbles: true, clipboardData: data, dataTransfer: data };
+        draft.dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+    }"""
+    page.locator("#draft").evaluate(script, [event, list(data)])
+
+
+def test_images_are_chosen_pasted_dropped_and_kept(page, proxy, serve, seeing_model):
+    proxy.target = serve(seeing_model, *SMALL[:-1], "64M", "--max-model-len", 1024).url
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("Max tokens").fill("2")
+    files = [png(seed=seed) for seed in range(3)]
+    tray = page.locator("#attachments img")
+    choose(page, files[0])
+    expect(tray).to_have_count(1)
+    hand_over(page, "paste", files[1])
+    expect(tray).to_have_count(2)
+    hand_over(page, "drop", files[2])
+    expect(tray).to_have_count(3)
+    page.get_by_label("Remove image 1").click()
+    page.reload()
+    send(page, "What?")
+    answered(page, 1)
+    asked = [image_part(files[1]), image_part(files[2]), text_part("What?")]
+    assert proxy.bodies[0]["messages"] == [{"role": "user", "content": asked}]
+    expect(tray).to_have_count(0)
+    page.reload()
+    expect(page.locator("article img").last).to_have_attribute("src", data_url(files[2]))
+    expect(page.locator("article img").last).to_have_js_property("naturalWidth", 75)
+
+    choose(page, png(1300, 1200))  # more than the browser stores
+    expect(tray).to_have_count(1)
+    send(page, "")
+    answered(page, 2)
+    assert proxy.bodies[1]["messages"][0]["content"] == asked
+    page.reload()
+    expect(answered(page, 2).locator(".question")).to_contain_text("too large to outlive")
+
+
+def test_an_image_that_is_refused_goes_back_to_the_box(page):
+    choose(page, b"%PDF", "a.pdf", "application/pdf")
+    expect(page.get_by_role("alert")).to_have_text("a.pdf is not a PNG, JPEG or WebP image.")
+    choose(page, png())
+    expect(page.locator("#attachments img")).to_have_count(1)
+    send(page, cue(GREETING))
+    expect(page.get_by_role("alert")).to_contain_text("images are not supported")
+    page.get_by_label("Remove image 1").click()
+    page.keyboard.press("Enter")
+    expect(answered(page, 1).locator(".content")).to_have_text(REPLIES[GREETING])
 
 
 def test_settings_and_a_tool_loop_by_keyboard(page, proxy):
