@@ -29,6 +29,7 @@ typedef struct Call Call;
 typedef struct {
     Service service;
     Engine *engine;
+    bool has_replicas; /* for the log, which may tell of a call after the engine has closed */
     Workers *workers;
     Workers *fetchers; /* NULL unless the service has a fetcher */
     Workers *decoders; /* NULL unless it takes images */

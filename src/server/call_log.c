@@ -35,8 +35,7 @@ static ChoiceTimes latest_times(const Call *call)
 /* Where there are several, the one that got the first choice. */
 static void name_replica(const Call *call, Buffer *line)
 {
-    if (call->lane_count > 0 && call->lanes->is_placed &&
-        engine_replica_count(call->calls->engine) > 1) {
+    if (call->lane_count > 0 && call->lanes->is_placed && call->calls->has_replicas) {
         buffer_printf(line, "; engine %d", call->lanes->replica);
     }
 }

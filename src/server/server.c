@@ -389,6 +389,7 @@ bool server_run(Server *server, const Runtime *runtime, Error *error)
 {
     Calls *calls = &server->calls;
     calls->engine = runtime->engine;
+    calls->has_replicas = runtime->replica_count > 1;
     calls->metrics.runtime = runtime;
     calls->metrics.replicas = memory_new(runtime->replica_count, sizeof(ReplicaMetrics));
     calls->service = (Service){
