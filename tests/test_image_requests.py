@@ -21,13 +21,13 @@ from support.seeing import (
     GIVEN,
     IMAGE,
     IMAGE_ID,
-    SETTINGS,
     START,
     TEMPLATE,
     data_url,
     image_part,
     png,
     text_part,
+    write_seeing_model,
 )
 from support.server import Server
 from support.terminal import Terminal
@@ -90,23 +90,29 @@ def claude(server):
     return anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
 
 
-@pytest.fixture(scope="module")
-def expected(seeing_model):
-    """The tokens of agent_chat(), by transformers' processor."""
+def process(folder, processor, image_processor, video_processor):
+    """The tokens of agent_chat(), by transformers' classes of these names."""
     import transformers
 
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(seeing_model)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     tokenizer.image_token = IMAGE
-    processor = transformers.Qwen3VLProcessor(
-        transformers.Qwen2VLImageProcessor(**SETTINGS),
+    processor = getattr(transformers, processor)(
+        getattr(transformers, image_processor).from_pretrained(folder),
         tokenizer,
-        transformers.Qwen3VLVideoProcessor(),
+        getattr(transformers, video_processor)(),
         chat_template=TEMPLATE,
     )
     messages = agent_chat(lambda _: {"type": "image"}, arguments={})
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     images = [Image.open(io.BytesIO(data)).convert("RGB") for data in (WIDE, TALL, SQUARE)]
     return list(processor(text=[text], images=images)["input_ids"][0])
+
+
+@pytest.fixture(scope="module")
+def expected(seeing_model):
+    return process(
+        seeing_model, "Qwen3VLProcessor", "Qwen2VLImageProcessor", "Qwen3VLVideoProcessor"
+    )
 
 
 @pytest.fixture
@@ -148,6 +154,13 @@ def test_chat(server, client, expected):
     )
     assert reply.prompt_token_ids == expected
     assert reply.usage.prompt_tokens == len(expected)
+
+
+def test_glm(serve, tmp_path):
+    folder = write_seeing_model(tmp_path, "glm5_next")
+    names = [f"Glm5Next{kind}Processor" for kind in ("", "Image", "Video")]
+    reply = serve(folder, *SMALL).chat(agent_chat(), max_tokens=2, return_token_ids=True)
+    assert reply["prompt_token_ids"] == process(folder, *names)
 
 
 def test_anthropic(server, claude, expected):
@@ -220,6 +233,20 @@ def test_the_next_turn_resumes_after_the_answer(server, drawn):
     first = server.chat(asked, max_tokens=70, logit_bias={drawn: 100})
     turns = [*asked, first["choices"][0]["message"], user(image_part(TALL))]
     assert cached(server.chat(turns, max_tokens=1)) == first["usage"]["total_tokens"] - 1
+
+
+@with_our_template
+def test_a_chat_resumes_from_disk_unless_its_image_differs(serve, seeing_model, tmp_path):
+    def asked(seed):
+        return [user(text_part("1" * 70), image_part(png(320, 320, seed)))]
+
+    server = serve(seeing_model, *SMALL, "--cache-dir", tmp_path)
+    first = server.chat(asked(0), max_tokens=9, logit_bias={ord("a") - ord("!"): 100})
+    assert server.stop() == 0
+    server = serve(seeing_model, *SMALL, "--cache-dir", tmp_path)
+    more = [first["choices"][0]["message"], user(text_part("b"))]
+    assert cached(server.chat(asked(1) + more, max_tokens=1)) <= 70
+    assert cached(server.chat(asked(0) + more, max_tokens=1)) == first["usage"]["total_tokens"] - 1
 
 
 @with_our_template

@@ -8,11 +8,8 @@ import json
 import os
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer
-
+from support import towers
 from support.images import QWEN_SETTINGS, encode, picture
-from support.oracle import load_oracle
-from support.tiny import TOKENIZER_SIZE, write_tiny_model, write_tokenizer
 
 # With `backwards` it shows the messages in another order, as some templates do with tools' results.
 OWN_TEMPLATE = r"""
@@ -36,41 +33,25 @@ START, IMAGE, END = (
     if "<|begin_of_image|>" in TEMPLATE
     else ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 )
-START_ID, IMAGE_ID, END_ID = range(TOKENIZER_SIZE, TOKENIZER_SIZE + 3)
+IMAGE_ID = towers.IMAGE
 SETTINGS = QWEN_SETTINGS | {"size": {"shortest_edge": 4096, "longest_edge": 512 * 512}}
-TOWER = {"depth": 1, "hidden_size": 128, "intermediate_size": 128, "num_heads": 2}
 
 
-def write_seeing_model(folder: Path) -> Path:
+def write_seeing_model(folder: Path, family: str = "qwen4_exp") -> Path:
     """Its image token is not a special one, which is the harder case."""
-    import torch
-    import transformers
-
-    text = load_oracle(write_tiny_model(folder / "text", "qwen3_5", vocab_size=336))
-    config = transformers.AutoConfig.for_model(
-        "qwen3_5",
-        text_config=text.config.to_dict(),
-        vision_config=TOWER
-        | {"out_hidden_size": text.config.hidden_size, "num_position_embeddings": 16},
-        tie_word_embeddings=text.config.tie_word_embeddings,
-        vision_start_token_id=START_ID,
-        image_token_id=IMAGE_ID,
-        vision_end_token_id=END_ID,
-    )
-    torch.manual_seed(0)
-    model = transformers.AutoModelForImageTextToText.from_config(config)
-    model.model.language_model.load_state_dict(text.model.state_dict())
-    model.lm_head.load_state_dict(text.lm_head.state_dict())
-    folder = folder / "seeing"
-    model.save_pretrained(folder)
-
-    write_tokenizer(folder)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    for spelling in START, IMAGE, END:
-        tokenizer.add_tokens([AddedToken(spelling, special=spelling != IMAGE, normalized=False)])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    folder = towers.write_tower_model(folder, family)
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    model, added = tokenizer["model"], tokenizer["added_tokens"]
+    spellings = {towers.START: START, towers.IMAGE: IMAGE, towers.END: END}
+    model["vocab"] = {spellings.get(id, text): id for text, id in model["vocab"].items()}
+    model["merges"] = [pair for pair in model["merges"] if "".join(pair) in model["vocab"]]
+    model["vocab"] |= {token["content"]: token["id"] for token in added}
+    for id, spelling in spellings.items():
+        added.append(added[0] | {"id": id, "content": spelling, "special": spelling != IMAGE})
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
-    (folder / "preprocessor_config.json").write_text(json.dumps(SETTINGS))
+    if family != "glm5_next":
+        (folder / "preprocessor_config.json").write_text(json.dumps(SETTINGS))
     return folder
 
 
