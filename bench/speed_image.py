@@ -36,8 +36,14 @@ def write_byte_tokenizer(folder: Path) -> None:
     characters = [*visible, *range(256, 512 - len(visible))]
     level = {"type": "ByteLevel", "add_prefix_space": False}
     tokenizer = {
-        "model": {"type": "BPE", "vocab": {chr(c): i for i, c in enumerate(characters)}, "merges": []},
-        "added_tokens": [{"id": 256 + i, "content": m, "special": True} for i, m in enumerate(MARKS)],
+        "model": {
+            "type": "BPE",
+            "vocab": {chr(c): i for i, c in enumerate(characters)},
+            "merges": [],
+        },
+        "added_tokens": [
+            {"id": 256 + i, "content": m, "special": True} for i, m in enumerate(MARKS)
+        ],
         "pre_tokenizer": level,
         "decoder": level,
     }
@@ -50,7 +56,9 @@ def screenshot(work: Screenshot, seed: int) -> bytes:
     random = np.random.default_rng(seed)
     glyphs = random.choice(np.array([30, 30, 30, 120, 230], np.uint8), (64, *GLYPH))
     glyphs[:24] = 30
-    text = glyphs[random.integers(64, size=(work.height // GLYPH[0] + 1, work.width // GLYPH[1] + 1))]
+    text = glyphs[
+        random.integers(64, size=(work.height // GLYPH[0] + 1, work.width // GLYPH[1] + 1))
+    ]
     grey = text.transpose(0, 2, 1, 3).reshape(len(text) * GLYPH[0], -1)[: work.height, : work.width]
     rows = np.pad(grey.repeat(3, axis=1), ((0, 0), (1, 0)))
     header = struct.pack(">IIBBBBB", work.width, work.height, 8, 2, 0, 0, 0)
@@ -67,7 +75,9 @@ def time_answer(server: Server, parts: list[Body]) -> tuple[float, int]:
     connection = http.client.HTTPConnection(HOST, server.port, timeout=ROW_SECONDS)
     try:
         began = time.perf_counter()
-        connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        connection.request(
+            "POST", "/v1/chat/completions", body, {"Content-Type": "application/json"}
+        )
         response = connection.getresponse()
         content = response.read()
         seconds = time.perf_counter() - began

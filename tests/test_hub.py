@@ -123,6 +123,16 @@ def test_dummy_weights_need_no_download(user):
     assert contents(user.resolve()) == NEEDED
 
 
+def test_a_copy_gains_the_image_processors_configs(user, hub):
+    configs = {"preprocessor_config.json": b"{ }", "processor_config.json": b"{  }"}
+    hub.publish(NEEDED | configs)
+    folder = user.resolve()
+    for name in configs:
+        (folder / name).unlink()
+    assert contents(user.resolve(HF_HUB_OFFLINE="1")) == NEEDED
+    assert contents(user.resolve()) == NEEDED | configs
+
+
 def test_a_drafters_subfolder_comes_only_when_it_is_asked_for(user, hub):
     assert contents(user.resolve("--subfolder", "dflash")) == NEEDED
     names = ["config.json", "mask_embedding.pt", "dflash_draft_model.safetensors"]

@@ -44,7 +44,9 @@ SMALL_SERVER = ["--device", "cpu", "--max-num-seqs", 2, "--kv-cache-memory-bytes
 
 @pytest.fixture(scope="module")
 def tower_model(tmp_path_factory):
-    return functools.cache(lambda family: write_tower_model(tmp_path_factory.mktemp(family), family))
+    return functools.cache(
+        lambda family: write_tower_model(tmp_path_factory.mktemp(family), family)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +138,8 @@ def test_a_tower_in_mxfp8_stays_near(build_dir, tower_model, pictures, family, d
     other = converse(model, 9, pictures(203, 166, 1), 20).request(0, scores=True)
     [of_another] = see(build_dir, model, [other], device=device)
     errors, changes = (
-        np.abs(np.array(answer["logprobs"]) - stored["logprobs"]) for answer in (rounded, of_another)
+        np.abs(np.array(answer["logprobs"]) - stored["logprobs"])
+        for answer in (rounded, of_another)
     )
     assert not errors[:9].any()
     assert 0 < errors.mean() < changes.mean() / 3
@@ -196,7 +199,9 @@ def test_a_chat_resumes_from_disk(build_dir, tower_model, pictures, tmp_path, fa
 
 
 @pytest.mark.parametrize("before", [62, 63, 70, 126])
-def test_another_image_hits_only_before_its_start(build_dir, tower_model, pictures, tmp_path, before):
+def test_another_image_hits_only_before_its_start(
+    build_dir, tower_model, pictures, tmp_path, before
+):
     model = tower_model("qwen3_5_moe")
     options = {"device": "cpu", "cache_dir": str(tmp_path)}
     first, second, third = (
@@ -211,7 +216,9 @@ def test_another_image_hits_only_before_its_start(build_dir, tower_model, pictur
     assert bits(in_pool) == bits(*see(build_dir, model, [second], device="cpu")) != bits(same)
 
 
-def test_text_has_the_same_bits_and_keys_without_the_tower(build_dir, tower_model, tmp_path, device):
+def test_text_has_the_same_bits_and_keys_without_the_tower(
+    build_dir, tower_model, tmp_path, device
+):
     model = tower_model("qwen4_exp")
     options = {"device": device, "cache_dir": str(tmp_path)}
     text = {"prompt": [*random_prompt(140, START), START, START + 1], "images": [], "max_tokens": 6}
@@ -267,6 +274,14 @@ def test_a_faulty_tower_leaves_text(serve, tower_model, tmp_path, fault):
     [notice] = re.findall("skipping the vision tower.*", server.log)
     assert fault in notice
     server.complete([1, 2, 3], max_tokens=2)
+
+
+def test_a_converted_model_still_sees(nybble, build_dir, tower_model, pictures, tmp_path):
+    model, converted = tower_model("qwen3_5_moe"), tmp_path / "converted"
+    subprocess.run([nybble, "convert", model, converted, "-q", "nvfp4"], check=True)
+    request = converse(model, 3, pictures(90, 70), 3).request(1)
+    [answer] = see(build_dir, converted, [request], device="cpu")
+    assert answer["encoded"] == 1
 
 
 def test_a_rule_for_the_tower_must_match(serve, tower_model):

@@ -215,14 +215,14 @@ typedef enum {
 
 /* What to leave out, if the start has failed while memory was divided. Ranks that are processes
  * cannot start again. */
-static Spare find_spare(const Start *whole)
+static Spare find_spare(const Start *whole, const Error *error)
 {
     const Runtime *runtime = whole->runtime;
     const Runtime *last = runtime_replica(runtime, runtime->replica_count - 1);
     if (runtime->max_num_seqs == 0 || last->pool || whole->options->launch.ranks > 0) {
         return SPARE_NOTHING;
     }
-    if (model_tower(runtime->model)) {
+    if (model_tower(runtime->model) && error->kind == ERROR_SYSTEM) {
         return SPARE_TOWER;
     }
     bool has_drafter = runtime->speculation.source == DRAFTS_FROM_DEVICE;
@@ -254,7 +254,7 @@ static Runtime *try_opening(const RuntimeOptions *options, Spare *spare, Error *
         start_find_drafter(&whole);
     }
     if (!runtime->folder || !open_folder(&whole, error)) {
-        *spare = find_spare(&whole);
+        *spare = find_spare(&whole, error);
         runtime_close(runtime);
         return NULL;
     }

@@ -144,18 +144,19 @@ def rounding_tolerance(
     """A small multiple of what rounding its activations does to transformers itself.
 
     It rounds where a device may: every projection's input, and in BF16 what is projected for a
-    mixer or an n-gram layer, and the queries and keys again after RoPE. The effect differs
-    severalfold between models, so one fixed bound would let mistakes pass. The outliers are for
-    tokens where it decides a near tie of a router or an indexer.
+    mixer, an n-gram layer or a GELU, and the queries and keys again after RoPE. A vision tower's
+    convolutions are projections too. The effect differs severalfold between models, so one fixed
+    bound would let mistakes pass. The outliers are for tokens where it decides a near tie of a
+    router or an indexer.
     """
     import torch
 
-    narrow = re.compile("[qkv]_proj|in_proj|key_proj|value_proj")
+    narrow = re.compile("[qkv]_proj|in_proj|key_proj|value_proj|visual.*(qkv|fc1|downsample)")
     narrowed = {id(weight) for name, weight in model.named_parameters() if narrow.search(name)}
 
     class Rounded(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if func is torch.nn.functional.linear:
+            if func in (torch.nn.functional.linear, torch.conv2d, torch.conv3d):
                 output = func(rounding(args[0]), *args[1:])
                 return to_bf16(output) if id(args[1]) in narrowed else output
             if func is torch.nn.functional.scaled_dot_product_attention:

@@ -25,9 +25,9 @@ static void the_cpu_back_ends_pass(void **state)
     if (tally.failed > 0) {
         fail_msg("%s", report.data);
     }
-    const char *const names[] = {" linear ", " attention ", " sparse ", " delta ",
-                                 " mix ",    " inject ",    " moe ",    " embed ",
-                                 " lookup ", " sample ",    " mxfp8 ",  " fp8 "};
+    const char *const names[] = {" linear ", " attention ", " sparse ", " delta ",  " mix ",
+                                 " inject ", " moe ",       " embed ",  " lookup ", " sample ",
+                                 " mxfp8 ",  " fp8 ",       " survey,"};
     for (size_t i = 0; i < COUNT_OF(names); i++) {
         assert_non_null(strstr(report.data, names[i]));
     }
@@ -149,6 +149,8 @@ static void sparse_sharing_one_ring(Device *device, const AttentionOp *op)
     }
 
 ATTENTION_FAULT(attention_without_sinks, faulty.sinks = NULL)
+ATTENTION_FAULT(rope_with_an_axis_too_short, faulty.rope.across_pairs--)
+ATTENTION_FAULT(indexer_and_rope_without_axes, faulty.rope.has_axes = false)
 ATTENTION_FAULT(window_one_short, faulty.window--)
 ATTENTION_FAULT(latent_turning_its_first_channels, faulty.rope.trailing = false)
 ATTENTION_FAULT(latent_without_pooled_rows, faulty.pooled.shape.ratio = 0)
@@ -425,8 +427,10 @@ static const Fault faults[] = {
     {{.attention = sparse_mixing_up_norms}, SMALL_SPARSE, WRONG},
     {{.attention = sparse_sharing_one_ring}, SMALL_SPARSE, STRAY},
     {{.attention = attention_without_sinks}, "window 7, sinks", WRONG},
+    {{.attention = rope_with_an_axis_too_short}, "rope 32, axes", WRONG},
+    {{.attention = indexer_and_rope_without_axes}, "of 64, gates, axes", WRONG},
     {{.attention = window_one_short}, "rope 64, window 128, sinks, long", WRONG},
-    {{.attention = latent_turning_its_first_channels}, "window 9, pools of 4", WRONG},
+    {{.attention = latent_turning_its_first_channels}, "2 heads, window 9, pools of 4", WRONG},
     {{.attention = latent_without_pooled_rows}, "pools of 128, long turns", WRONG},
     {{.attention = indexer_without_weights}, "2 heads, top 2 by 3", WRONG},
     {{.delta = delta_without_its_floor}, "1/1 heads by channel", WRONG},

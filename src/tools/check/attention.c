@@ -185,7 +185,7 @@ static const AttentionCase sparse_cases[] = {
      .contexts = &contexts_edges,
      2,
      .budget = 2},
-    {CHECK_MEDIUM, {2, 1, 64, 64}, GATED | AXES, 64, .contexts = &contexts_turns, 4, .budget = 2},
+    {CHECK_MEDIUM, {3, 1, 64, 64}, GATED | AXES, 64, .contexts = &contexts_turns, 4, .budget = 2},
 };
 
 static bool describe(Trial *trial, const AttentionCase *recipe)
