@@ -60,8 +60,6 @@ struct Replica {
     Storage *storage; /* or NULL */
     Cutter *cutter;   /* NULL without a tower */
     bool has_paused_pinner;
-    bool lacks_masks;       /* the newest step in flight does */
-    int steps_to_contended; /* in flight, up to the last that has both types of rows */
     Warnings warnings;
     /* Which it alone writes. */
     _Atomic(const char *) activity;

@@ -45,25 +45,6 @@ static void resume_pinning(Replica *replica)
     }
 }
 
-/* For the step that is about to start, until its masks are posted or until it has ended. A span
- * that is due goes first, or such steps in a row would starve it. */
-static void pause_pinning(Replica *replica)
-{
-    if (replica->storage) {
-        begin_activity(replica, "waiting for RAM to be pinned");
-        resume_pinning(replica);
-        pinner_pause(replica->engine->backing->pinner);
-        replica->has_paused_pinner = true;
-    }
-}
-
-static void resume_pinning_if_free(Replica *replica)
-{
-    if (!replica->lacks_masks && replica->steps_to_contended == 0) {
-        resume_pinning(replica);
-    }
-}
-
 /* The next turn may be sent before its checkpoint is even saved, so this comes before any event. */
 static void warn_of_spills(Replica *replica)
 {
@@ -199,25 +180,18 @@ static void post_masks(Replica *replica)
     begin_activity(replica, "computing the masks of grammars");
     if (scheduler_write_masks(replica->scheduler, device)) {
         device->methods->post_masks(device);
-        replica->lacks_masks = false;
+        resume_pinning(replica);
     }
 }
 
 static bool start_step(Replica *replica, const Step *step, Error *error)
 {
-    int in_flight = scheduler_steps_in_flight(replica->scheduler);
-    if (in_flight == 1) {
+    if (scheduler_steps_in_flight(replica->scheduler) == 1) {
         post_masks(replica);
-    }
-    replica->lacks_masks = in_flight > 1 && step->counts.masks > 0;
-    /* Such a step is a long gap in every stream already, and pinning would add to it. */
-    int generated = step->counts.generated_rows;
-    bool is_contended = generated > 0 && (step->counts.rows > generated || step->piece.stages > 0);
-    if (is_contended) {
-        replica->steps_to_contended = in_flight;
-    }
-    if (replica->lacks_masks || is_contended) {
-        pause_pinning(replica);
+    } else if (step->counts.masks > 0 && replica->storage) {
+        begin_activity(replica, "waiting for RAM to be pinned");
+        pinner_pause(replica->engine->backing->pinner); /* until they are posted */
+        replica->has_paused_pinner = true;
     }
     begin_activity(replica, "having the device run a step");
     return replica->options.device->methods->submit(replica->options.device, step, error);
@@ -243,8 +217,6 @@ static bool finish_step(Replica *replica, Error *error)
     if (scheduler_steps_in_flight(replica->scheduler) > 0) {
         post_masks(replica);
     }
-    replica->steps_to_contended = MAX(replica->steps_to_contended - 1, 0);
-    resume_pinning_if_free(replica);
     return true;
 }
 

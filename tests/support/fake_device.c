@@ -351,11 +351,6 @@ static void run_step(FakeDevice *fake, const Step *step)
     }
 }
 
-static bool is_contended(const Step *step)
-{
-    return step->counts.generated_rows > 0 && step->counts.rows > step->counts.generated_rows;
-}
-
 static bool fake_submit(Device *device, const Step *step, Error *error)
 {
     FakeDevice *fake = (FakeDevice *)device;
@@ -366,7 +361,7 @@ static bool fake_submit(Device *device, const Step *step, Error *error)
     check_step(step, &fake->options);
     memcpy(fake->steps[fake->submits++ % COUNT_OF(fake->steps)], step, step->bytes);
     fake->lacks_masks = step->counts.masks > 0 && fake->masks_posted < fake->submits;
-    assert(!(fake->lacks_masks || is_contended(step)) || !fake->is_pinning);
+    assert(!fake->lacks_masks || !fake->is_pinning);
     return true;
 }
 

@@ -534,23 +534,6 @@ static void ram_is_not_pinned_while_a_step_lacks_its_masks(void **state)
     rig_close(&rig);
 }
 
-/* Here the first checkpoint reaches RAM while more prompts are read beside its stream. */
-static void no_contended_step_starts_while_ram_is_pinned(void **state)
-{
-    (void)state;
-    for (int round = 0; round < 20; round++) {
-        Rig rig;
-        rig_open(&rig, (FakeOptions){.cache = {.page_count = ROOMY_POOL, .ram_pages = 20},
-                                     .steps_in_flight = 2});
-        Call calls[24];
-        for (size_t i = 0; i < COUNT_OF(calls); i++) {
-            start_calls(&calls[i], 1, &rig, plain_request(&rig, 100, 20 + (int)i));
-        }
-        assert_calls_finish(calls, COUNT_OF(calls), FINISH_LENGTH);
-        rig_close(&rig);
-    }
-}
-
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -560,7 +543,6 @@ int main(void)
         cmocka_unit_test(preemptions_are_counted_and_seldom_logged),
         cmocka_unit_test(guides_mask_every_token_through_preemption),
         cmocka_unit_test(ram_is_not_pinned_while_a_step_lacks_its_masks),
-        cmocka_unit_test(no_contended_step_starts_while_ram_is_pinned),
         cmocka_unit_test(a_full_queue_is_busy_and_closing_ends_it),
         cmocka_unit_test(closing_waits_for_the_steps_in_flight),
         cmocka_unit_test(a_failing_device_fails_every_request),
