@@ -13,6 +13,7 @@ from support import fp4
 from support.converting import convert
 from support.oracle import (
     TIGHT,
+    Scored,
     activation_rounding,
     check_tightly,
     check_within_rounding,
@@ -22,6 +23,7 @@ from support.oracle import (
     random_prompt,
     rounding_tolerance,
     score,
+    settle_ties,
     to_bf16,
     to_int8,
 )
@@ -199,6 +201,26 @@ def test_the_loosest_bound_notices_state_lost_long_ago(serve, tmp_path, family):
         if name.endswith("in_proj_a"):
             module.register_forward_hook(forget)
     assert is_noticed(oracle)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "mimo_v2_flash"])
+def test_a_router_may_choose_otherwise_only_at_a_near_tie(tmp_path, family):
+    from support.ties import Routers
+
+    oracle = load_oracle(write_case(tmp_path, family, "bf16").oracle_folder)
+    tokens = PROMPT[:120]
+    with Routers() as routers:
+        exact = oracle_logprobs(oracle, tokens)
+    closest = routers.gaps[0].argsort().tolist()
+
+    def share_left_unexplained(positions):
+        with Routers([(position, 0) for position in positions]):
+            scored = Scored(tokens, oracle_logprobs(oracle, tokens), 1)
+        _, settled = settle_ties(oracle, scored, to_bf16)
+        return abs(scored.logprobs - settled).sum() / abs(scored.logprobs - exact).sum()
+
+    assert share_left_unexplained(closest[:2]) == 0
+    assert share_left_unexplained(closest[30:32]) > 0.8
 
 
 def check_gpu_against_cpu(serve, case, prompt):

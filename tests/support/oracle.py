@@ -179,6 +179,31 @@ def check_tightly(model: Any, scored: Scored) -> None:
     TIGHT.check(scored, oracle_logprobs(model, scored.tokens))
 
 
+def settle_ties(model: Any, scored: Scored, rounding: Rounding) -> tuple[Tolerance, Logprobs]:
+    """The bound where rounding changes no router's choice, which is far tighter, and the oracle's
+    figures if its routers decide each near tie in the way that fits the scored ones better."""
+    from support.ties import Routers, Tie, near_ties
+
+    with Routers() as choices:
+        expected = oracle_logprobs(model, scored.tokens)
+    with Routers(like=choices) as rounded:
+        tolerance = rounding_tolerance(model, scored.tokens, expected, rounding)
+    swapped: list[Tie] = []
+    for tie in near_ties(choices, rounded):
+        with Routers([*swapped, tie]):
+            other = oracle_logprobs(model, scored.tokens)
+        if np.abs(scored.logprobs - other).sum() < np.abs(scored.logprobs - expected).sum():
+            swapped.append(tie)
+            expected = other
+    print(f"ties that went the other way: {swapped}")
+    return tolerance, expected
+
+
 def check_within_rounding(model: Any, scored: Scored, rounding: Rounding) -> None:
-    exact = oracle_logprobs(model, scored.tokens)
-    rounding_tolerance(model, scored.tokens, exact, rounding).check(scored, exact)
+    """With routers, the first bound depends on how many ties rounding happens to turn, here and on
+    the device. The second does not, but it takes a pass of the model for each tie."""
+    expected = oracle_logprobs(model, scored.tokens)
+    tolerance = rounding_tolerance(model, scored.tokens, expected, rounding)
+    if not all(tolerance.allows(errors) for errors in scored.errors(expected) if len(errors) > 0):
+        tolerance, expected = settle_ties(model, scored, rounding)
+    tolerance.check(scored, expected)
