@@ -107,12 +107,15 @@ def test_answers_do_not_depend_on_company(serve, tiny_model, device, family, qua
 def test_nor_do_they_with_windows_and_latents(
     nybble, serve, tiny_model, device, family, settings, flags
 ):
-    """The settings save the CPU time. A GPU takes only the real widths."""
+    """The settings save the CPU time. A GPU takes only the real widths.
+
+    A tier in RAM, which a GPU has unless told, keeps room for two snapshots in the pool. DeepSeek's
+    would fill this one, and its requests would then run one by one."""
     model = tiny_model(family, **settings) if device == "cpu" else tiny_model(family)
     flags = ["--device", device, *flags]
     report = subprocess.check_output([nybble, "inspect", model, *flags, "--json"])
     pool_bytes = SMALL_POOL_TOKENS * json.loads(report)["plan"]["bytes_per_token"]
-    check_in_company(serve, model, flags, pool_bytes)
+    check_in_company(serve, model, [*flags, "--cache-ram", 0], pool_bytes)
 
 
 def check_in_company(serve, model, flags, pool_bytes):
