@@ -107,15 +107,12 @@ def test_answers_do_not_depend_on_company(serve, tiny_model, device, family, qua
 def test_nor_do_they_with_windows_and_latents(
     nybble, serve, tiny_model, device, family, settings, flags
 ):
-    """The settings save the CPU time. A GPU takes only the real widths.
-
-    A tier in RAM, which a GPU has unless told, keeps room for two snapshots in the pool. DeepSeek's
-    would fill this one, and its requests would then run one by one."""
+    """The settings save the CPU time. A GPU takes only the real widths."""
     model = tiny_model(family, **settings) if device == "cpu" else tiny_model(family)
     flags = ["--device", device, *flags]
     report = subprocess.check_output([nybble, "inspect", model, *flags, "--json"])
     pool_bytes = SMALL_POOL_TOKENS * json.loads(report)["plan"]["bytes_per_token"]
-    check_in_company(serve, model, [*flags, "--cache-ram", 0], pool_bytes)
+    check_in_company(serve, model, flags, pool_bytes)
 
 
 def check_in_company(serve, model, flags, pool_bytes):
@@ -133,7 +130,9 @@ def check_in_company(serve, model, flags, pool_bytes):
     roomy.stop()
     assert "preempted" not in roomy.log
 
-    flags += ["--threads", 2, "--max-num-batched-tokens", 100]
+    # A tier in RAM, which a GPU has unless told, keeps room for two snapshots in the pool. Those of
+    # some models would fill this one, and requests would then run one by one.
+    flags += ["--threads", 2, "--max-num-batched-tokens", 100, "--cache-ram", 0]
     cramped = serve(model, *flags, "--kv-cache-memory-bytes", pool_bytes)
     assert_same(answers_together(cramped, requests), alone)
     cramped.stop()
