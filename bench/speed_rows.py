@@ -305,7 +305,8 @@ HTTP = [
     Row("http-256", HttpLoad(streams=256, prompt=1_000, tokens=1_000), 9_000),
     Row("same-bits", SameBits((1, 77, K, 9_000), tokens=48, streams=256, crowd_prompt=100), 100),
 ]
-MEMORY = Row("memory", Memory(crowd_prompt=100, tokens=8), 97)
+MEMORY_PERCENT = 97
+MEMORY = Row("memory", Memory(crowd_prompt=100, tokens=8), MEMORY_PERCENT)
 AGENTS = [
     Row("agents-turns", TurnsRestored(), 100),
     Row("agents-restore", RestoreRate(), 60),
@@ -321,7 +322,7 @@ TABLE = [
     MXFP4,
     compressed(MXFP4, "MXFP4"),
     Group(MOE, HTTP),
-    Group(MOE, [MEMORY], flags=("--gpu-memory-utilization", str(MEMORY.target / 100))),
+    Group(MOE, [MEMORY], flags=("--gpu-memory-utilization", str(MEMORY_PERCENT / 100))),
     Group(HYBRID, [Row("hybrid-1", Decode(1), 460), HYBRID_PREFILL]),
     portable(HYBRID, HYBRID_PREFILL),
     Group(HYBRID, [Row("hybrid-8-110k", DecodeBandwidth(8, 110 * K), 60)], once=True),

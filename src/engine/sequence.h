@@ -29,11 +29,11 @@ typedef struct {
 typedef struct Sequence {
     /* What was asked. */
     int prompt_length;
-    SequenceImages images;
     int min_length; /* like max_length, counting the prompt */
     int max_length;
     int prompt_logprobs;
     StepSample sample; /* for a token of the answer, but for its row and biases */
+    SequenceImages images;
     Tokens stop_tokens;
     BiasList biases;
     BiasList early_biases; /* before min_length: the same, and the stop tokens banned */

@@ -10,6 +10,7 @@
 
 enum {
     SLICE_ROWS = 2 * STREAM_ROW_UNIT,
+    MOST_PARTS = 2, /* a gate and an up */
 };
 
 typedef struct {
@@ -186,7 +187,8 @@ static bool read_weight(const TowerReader *reader, Weight *weight, Error *error)
 {
     const Load *load = reader->load;
     int count = weight->shape.part_count;
-    StoredRows parts[MATRIX_MAX_PARTS];
+    assert(count <= MOST_PARTS);
+    StoredRows parts[MOST_PARTS];
     bool ok = true;
     for (int part = 0; ok && part < count; part++) {
         PartIndex index = {0, part};
