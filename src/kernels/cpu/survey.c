@@ -5,7 +5,7 @@
 #include "kernels/cpu/floats.h"
 
 enum {
-    BLOCK_ROWS = 64,
+    BLOCK_ROWS = 256, /* many, as the copy of a span misses the caches */
     SPAN = 64,
     MOST = TOWER_MAX_HEAD_WIDTH,
 };
@@ -74,7 +74,7 @@ static void weigh(const Survey *survey, Desk *desk, int row, int patches)
 
 static void add_span(const Survey *survey, Desk *desk, int rows, int patches)
 {
-    memset(desk->scores, 0, sizeof desk->scores);
+    memset(desk->scores, 0, rows * sizeof *desk->scores);
     survey->cpu->routines->multiply_float(&(FloatPanels){
         .format = FORMAT_F32,
         .values = desk->keys,
