@@ -174,7 +174,7 @@ def test_nor_with_other_settings(serve, case_of, name, flags, device):
     case = case_of(name)
     if "-tp" in flags and device == "cuda":
         flags = [*flags, "--share-gpu", "--distributed-timeout-seconds", 15]
-    elif name == "glm5_next-mtp":
+    if name == "glm5_next-mtp":
         flags = [*flags, "-dcp", 2]
     plain = serve(case.model, *on(device), *flags, "--no-speculation")
     server = serve(case.model, *on(device), *flags, *flags_of(case, drafts=2))
@@ -325,6 +325,16 @@ def test_a_drafter_that_nobody_asked_for_gives_way_to_the_context(nybble, serve,
     just_enough = ["--kv-cache-memory-bytes", plan["cache_bytes"] * 512 // plan["cache_tokens"]]
     assert "starting again as with --no-speculation" in serve(model, *CPU, *just_enough).log
     assert "the cache holds only" in refusal(serve, model, *CPU, *just_enough, *drafting("mtp"))
+
+
+def test_a_context_that_is_cut_names_the_drafter(serve, case_of):
+    model, flags = case_of("qwen3_5-mtp").model, ["--device", "cpu", "--max-num-seqs", 1]
+    flags += ["--kv-cache-memory-bytes", "1M"]
+    advice = "the context would be longer with --no-speculation"
+    drafted, plain = serve(model, *flags).log, serve(model, *flags, "--no-speculation").log
+    assert advice in drafted and advice not in plain
+    shorter, longer = (int(re.search(r"to the (\d+) that", log)[1]) for log in (drafted, plain))
+    assert shorter < longer
 
 
 def test_a_gpus_plan_has_the_drafter_and_its_copy_of_the_head(nybble):

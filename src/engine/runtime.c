@@ -190,6 +190,19 @@ static bool make_working_memory(Start *start, Error *error)
     return start_make_tower_room(start, &facts, error);
 }
 
+/* They are on by default, so users may not know that they take from a context that has been cut. */
+static void name_optional_parts(const Start *start)
+{
+    const Runtime *runtime = start->runtime;
+    const Log *log = &start->options->log;
+    if (runtime->speculation.source == DRAFTS_FROM_DEVICE) {
+        log_line(log, LOG_WARNING, "the context would be longer with --no-speculation");
+    }
+    if (model_tower(runtime->model) && runtime->device->kind == DEVICE_CUDA) {
+        log_line(log, LOG_WARNING, "the context may be longer with --language-model-only");
+    }
+}
+
 static bool make_pool(Start *start, Error *error)
 {
     Runtime *runtime = start->runtime;
@@ -198,6 +211,9 @@ static bool make_pool(Start *start, Error *error)
     PoolSize size;
     if (!settings_pool_size(start->options, &facts, &size, error)) {
         return false;
+    }
+    if (size.max_model_len < facts.max_model_len) {
+        name_optional_parts(start);
     }
     start->cache.page_count = size.page_count;
     start->cache.max_idle_pages = size.max_idle_pages;

@@ -51,8 +51,8 @@ void device_set_environment(const DeviceOptions *options)
     }
     /* Streams that shared a hardware queue would wait behind each other's waiting kernels. */
     setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
-    if (options->launch.ranks >
-        0) { /* NCCL takes one rank for each GPU of what it sees as a host */
+    if (options->launch.ranks > 0) {
+        /* NCCL takes one rank for each GPU of what it sees as a host. */
         char host[32];
         snprintf(host, sizeof host, "nybble-rank-%d", options->launch.rank);
         setenv("NCCL_HOSTID", host, false);
