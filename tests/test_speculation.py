@@ -161,6 +161,20 @@ def test_no_drafter_changes_an_answer(nybble, serve, case_of, name, device):
     check_answers(nybble, serve, case.model, flags_of(case), device, least_accepted)
 
 
+@pytest.mark.parametrize("name", drafters.CASES)
+def test_a_gpu_would_load_the_drafter(nybble, case_of, name):
+    """It also reads the model's head anew, under whatever name, for a copy in 4 bits."""
+    case = case_of(name)
+
+    def report(*flags):
+        command = [nybble, "inspect", case.model, "--device-memory", "80GiB", "--json", *flags]
+        return json.loads(subprocess.check_output(command))
+
+    drafted, plain = report(*flags_of(case)), report("--no-speculation")
+    assert drafted["notes"] == plain["notes"]
+    assert drafted["plan"]["weight_bytes"] > plain["plan"]["weight_bytes"]
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [

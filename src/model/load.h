@@ -16,6 +16,7 @@ typedef struct {
     const LoadOptions *options;
     Buffer *sources; /* loading appends where the weights came from, for the model's identity */
     const char *drafter_tensors; /* a pattern, if the blueprint is a drafter's; otherwise NULL */
+    bool copies_from_model;      /* those are the model's own, and are spelled as its others are */
     /* NULL skips a drafter in the model's checkpoint. Otherwise this gets its kind, for loading it
      * later. */
     const ShippedDrafter **shipped;

@@ -227,6 +227,9 @@ static void skip_drafter(const Reader *reader)
 
 static void skip_all_but_drafter(const Reader *reader)
 {
+    if (reader->load->copies_from_model) {
+        checkpoint_allow_spellings(reader->checkpoint, reader->load->blueprint->spellings);
+    }
     char *stored = checkpoint_stored_name(reader->checkpoint, reader->load->drafter_tensors);
     checkpoint_skip_all_but(reader->checkpoint, stored);
     free(stored);

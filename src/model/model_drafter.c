@@ -131,6 +131,7 @@ static bool copy_head(Drafter *drafter, const Load *model_load, Format plain, Er
     load.options = &options;
     load.sources = &sources;
     load.drafter_tensors = parameters_name(&blueprint.parameters, module.text, "weight");
+    load.copies_from_model = true;
     bool loaded = load_parameters(&load, plain, error);
     drafter->head_copy = blueprint.parameters;
     drafter->blueprint.head = blueprint.head;
