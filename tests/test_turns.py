@@ -199,7 +199,7 @@ def test_a_response_checkpoint_gives_the_bits_of_a_replay(serve, model, device):
     """The answer was read by generated rows, so no fresh prompt is its like on a GPU. But a request
     that is preempted, and whose checkpoints are evicted, computes the same rows again."""
     flags = ("--device", device, "--kv-cache-memory-bytes", "1792K", "--max-num-seqs", 2)
-    server = serve(model, *flags)
+    server = serve(model, *flags, "--cache-ram", 0)
     pool = int(re.search(r"cache: (\d+) tokens", server.log)[1])
     context = server.get("/v1/models").json()["data"][0]["max_model_len"]
     assert pool == context

@@ -62,7 +62,7 @@ static void add_lane(Step *step, Device *device, const Lane *lane, bool generate
     for (int i = 0; i < lane->right + lane->wrong; i++) {
         int position = lane->position + i;
         int32_t token = lane->tokens[position] ^ (i == lane->right);
-        step_rows(step)[counts->rows++] = (StepRow){token, position, index};
+        step_rows(step)[counts->rows++] = (StepRow){token, position, .sequence = index};
         if (generated) {
             uint32_t *mask = device_mask(device, ++counts->masks);
             int32_t next = lane->tokens[position + 1];
