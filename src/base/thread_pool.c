@@ -91,17 +91,22 @@ static void signal_raise(Signal *signal, int most_to_wake)
     }
 }
 
+/* All the threads fight over one cache line here, so each task touches it only once. */
 static void run_tasks(ThreadPool *pool, int thread)
 {
-    int done = 0;
-    while (atomic_load(&pool->unclaimed) > 0) {
-        int left = atomic_fetch_sub(&pool->unclaimed, 1);
-        if (left > 0) {
-            pool->task(pool->context, pool->count - left, thread);
-            done++;
-        }
+    int left = atomic_load(&pool->unclaimed) > 0 ? atomic_fetch_sub(&pool->unclaimed, 1) : 0;
+    if (left <= 0) {
+        return;
     }
-    if (done > 0 && atomic_fetch_sub(&pool->unfinished, done) == done) {
+    ThreadTask task = pool->task;
+    void *context = pool->context;
+    int count = pool->count;
+    int done = 0;
+    for (; left > 0; left = atomic_fetch_sub(&pool->unclaimed, 1)) {
+        task(context, count - left, thread);
+        done++;
+    }
+    if (atomic_fetch_sub(&pool->unfinished, done) == done) {
         signal_raise(&pool->finished, 1);
     }
 }

@@ -19,6 +19,7 @@ enum {
     STRIP_PANELS = 4,
     STRIP_ROWS = STRIP_PANELS * PANEL_ROWS,
     TASKS_PER_THREAD = 8,
+    PART_INPUTS = 8, /* their QuantizedGroups fill whole cache lines */
     /* After each FP32 row, so that rows a power of two long do not share cache sets. */
     ROW_PADDING_BYTES = 64,
 };
@@ -80,16 +81,31 @@ static void *packed_tile(const Product *product, const Tile *tile)
     return product->packed + tile->first_packed * product->packed_row_bytes;
 }
 
-static void pack_tile(void *context, int index, int thread)
+/* Tiles are packed whole, unless that would leave threads idle. */
+static int count_parts(const Product *product)
+{
+    if (product->tile_count >= product->cpu->threads) {
+        return 1;
+    }
+    int most_rows = 1;
+    for (int i = 0; i < product->tile_count; i++) {
+        most_rows = MAX(most_rows, product->tiles[i].row_count);
+    }
+    return DIVIDE_UP(most_rows, PART_INPUTS);
+}
+
+static void pack_part(void *context, int index, int thread)
 {
     const Product *product = context;
     const Routines *routines = product->cpu->routines;
-    const Tile *tile = &product->tiles[index];
+    const Tile *tile = &product->tiles[index / product->parts];
+    int first = index % product->parts * PART_INPUTS;
+    int end = product->parts > 1 ? MIN(first + PART_INPUTS, tile->row_count) : tile->row_count;
     int columns = product->matrix->shape.columns;
     float *normed = product->normed + (size_t)thread * columns;
     char *packed = packed_tile(product, tile);
 
-    for (int i = 0; i < tile->row_count; i++) {
+    for (int i = first; i < end; i++) {
         int row = tile->first_row + i;
         int source = product->sources ? product->sources[row] : row;
         const float *values = row_at(product->input.rows, source) + tile->group * columns;
@@ -344,6 +360,7 @@ void product_run(Product *product, int rows)
     CpuDevice *cpu = product->cpu;
     product->task_count = (int)MIN((int64_t)product->tile_count * product->strips,
                                    (int64_t)cpu->threads * TASKS_PER_THREAD);
-    thread_pool_run(cpu->pool, product->tile_count, pack_tile, product);
+    product->parts = count_parts(product);
+    thread_pool_run(cpu->pool, product->tile_count * product->parts, pack_part, product);
     thread_pool_run(cpu->pool, product->task_count, run_strips, product);
 }

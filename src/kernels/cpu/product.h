@@ -33,6 +33,7 @@ typedef struct {
     char *packed;
     size_t packed_row_bytes;
     float *normed; /* [threads][columns] */
+    int parts;     /* in which each tile is packed */
     int strips;    /* for each tile */
     int task_count;
 } Product;
