@@ -37,10 +37,14 @@ target_link_libraries(nybble_library PUBLIC nybble_dependencies)
 set_source_files_properties(src/base/version.c PROPERTIES
     COMPILE_DEFINITIONS NYBBLE_VERSION="${PROJECT_VERSION}")
 
-# Only files named *_avx2.c may use AVX2; the CPU back end calls them after asking the processor.
+# Only files named *_avx2.c or *_avx512.c may use those instructions; the CPU back end calls them
+# after asking the processor.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     file(GLOB_RECURSE avx2_sources CONFIGURE_DEPENDS src/*_avx2.c)
     set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+    file(GLOB_RECURSE avx512_sources CONFIGURE_DEPENDS src/*_avx512.c)
+    set_source_files_properties(${avx512_sources} PROPERTIES
+        COMPILE_OPTIONS "-mavx512bw;-mavx512vl;-mavx512vnni")
 endif()
 
 include(cmake/cuda.cmake)

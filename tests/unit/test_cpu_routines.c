@@ -1,5 +1,6 @@
 /* The CPU's inner loops at the ends of their ranges, which the random inputs of `nybble check` do
- * not reach. Each test runs on the plain table and on the one that this processor picks. */
+ * not reach. Each test runs on the plain table and on the one that this processor picks. If that
+ * is AVX-512, it must also give the bits of AVX2. */
 #include <stdalign.h>
 
 #include "base/random.h"
@@ -200,6 +201,114 @@ static void every_fp8_byte_is_exact_under_any_scale(void **state)
     }
 }
 
+/* AVX-512 against AVX2 */
+
+enum {
+    MOST_PANELS = 7,    /* a tile of each width */
+    MOST_COLUMNS = 384, /* longer than the prefetches reach */
+    SUM_STRIDE = (MOST_PANELS + 1) * PANEL_ROWS,
+};
+
+typedef struct {
+    alignas(64) uint8_t values[MOST_PANELS * PANEL_ROWS * MOST_COLUMNS * sizeof(float)];
+    uint8_t scales[MOST_PANELS * PANEL_ROWS * MOST_COLUMNS / GROUP_COLUMNS];
+    float inputs[TILE_INPUTS][MOST_COLUMNS];
+    QuantizedGroup groups[TILE_INPUTS * MOST_COLUMNS / GROUP_COLUMNS];
+    float sums[2][TILE_INPUTS][SUM_STRIDE];
+    const Routines *tables[2];
+} Comparison;
+
+/* Skips the test if the processor has only one of the two. */
+static Comparison *start_comparison(Random *random)
+{
+    static Comparison both;
+    Error error;
+    Device *device = cpu_open(&(DeviceOptions){.threads = 1}, &error);
+    assert_ok(device, error);
+    both.tables[0] = cpu_device(device)->routines;
+    cpu_forgo_avx512(device);
+    both.tables[1] = cpu_device(device)->routines;
+    /* Disk caches are filed under this. */
+    assert_string_equal(device->kernel_path, both.tables[1]->name);
+    device_close(device);
+    if (both.tables[0] == both.tables[1]) {
+        skip();
+    }
+    for (int input = 0; input < TILE_INPUTS; input++) {
+        for (int column = 0; column < MOST_COLUMNS; column++) {
+            both.inputs[input][column] = ldexpf(random_signed(random), input % 9 - column % 5);
+        }
+    }
+    return &both;
+}
+
+static void fp4_products_have_equal_bits(void **state)
+{
+    (void)state;
+    Random random = {.seed = 2};
+    Comparison *both = start_comparison(&random);
+    for (size_t i = 0; i < sizeof both->values; i++) {
+        both->values[i] = random_next(&random);
+    }
+    for (int round = 0; round < 2 * MOST_PANELS * TILE_INPUTS; round++) {
+        Fp4Panels panels = {
+            .format = round % 2 ? FORMAT_NVFP4 : FORMAT_MXFP4,
+            .values = both->values,
+            .scales = both->scales,
+            .panel_count = 1 + round / 2 % MOST_PANELS,
+            .columns = COLUMNS * (1 + (int)random_below(&random, MOST_COLUMNS / COLUMNS)),
+            .inputs = both->groups,
+            .input_count = 1 + round / 2 / MOST_PANELS,
+            .sum_stride = SUM_STRIDE,
+        };
+        for (size_t i = 0; i < sizeof both->scales; i++) {
+            both->scales[i] =
+                round % 2 ? random_below(&random, 0x7F) : 120 + random_below(&random, 12);
+        }
+        for (int table = 0; table < 2; table++) {
+            for (int input = 0; input < panels.input_count; input++) {
+                both->tables[table]->quantize(both->groups + input, panels.input_count,
+                                              both->inputs[input], panels.columns);
+            }
+            panels.sums = (float *)both->sums[table];
+            both->tables[table]->multiply_fp4(&panels);
+        }
+        assert_memory_equal(both->sums[0], both->sums[1], sizeof both->sums[0]);
+    }
+}
+
+static void float_products_have_equal_bits(void **state)
+{
+    (void)state;
+    static const Format FORMATS[] = {FORMAT_F32, FORMAT_BF16, FORMAT_F16, FORMAT_E4M3};
+    Random random = {.seed = 3};
+    Comparison *both = start_comparison(&random);
+    for (size_t i = 0; i < sizeof both->values; i++) {
+        /* Without the exponent's top bit, a number is below 2 in any of the formats. */
+        both->values[i] = random_next(&random) & (i % 2 ? 0xBF : 0xFF);
+    }
+    for (int round = 0; round < 4 * MOST_PANELS * 13; round++) {
+        FloatPanels panels = {
+            .format = FORMATS[round % 4],
+            .values = both->values,
+            .panel_count = 1 + round / 4 % MOST_PANELS,
+            .panel_stride = (size_t)MOST_COLUMNS * PANEL_ROWS,
+            .column_stride = random_below(&random, 4) ? PANEL_ROWS : 8,
+            .columns = 1 + (int)random_below(&random, MOST_COLUMNS),
+            .inputs = (float *)both->inputs,
+            .input_stride = MOST_COLUMNS,
+            .input_count = 1 + round / 4 / MOST_PANELS,
+            .sum_stride = SUM_STRIDE,
+        };
+        for (int table = 0; table < 2; table++) {
+            memcpy(both->sums[table], both->inputs, sizeof both->sums[table]);
+            panels.sums = (float *)both->sums[table];
+            both->tables[table]->multiply_float(&panels);
+        }
+        assert_memory_equal(both->sums[0], both->sums[1], sizeof both->sums[0]);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -210,6 +319,11 @@ int main(void)
         cmocka_unit_test(exponentials_are_accurate_at_any_length),
         cmocka_unit_test(the_gate_stays_finite),
     };
+    const struct CMUnitTest comparisons[] = {
+        cmocka_unit_test(fp4_products_have_equal_bits),
+        cmocka_unit_test(float_products_have_equal_bits),
+    };
     return cmocka_run_group_tests_name("plain", tests, use_plain, NULL) +
-           cmocka_run_group_tests_name("best", tests, use_best, NULL);
+           cmocka_run_group_tests_name("best", tests, use_best, NULL) +
+           cmocka_run_group_tests_name("AVX-512 against AVX2", comparisons, NULL, NULL);
 }

@@ -1,30 +1,37 @@
-/* What the matrix products in AVX2 share. */
+/* The vectors of AVX2, under the names that multiply_tiles.h knows. */
 #pragma once
 
-#include "kernels/cpu/routines.h"
+#include "kernels/cpu/vectors.h"
 
 #ifdef __x86_64__
 
-#include <immintrin.h>
-
-/* For a function whose callers pass constants, so that its loops unroll into registers. */
-#define SPECIALIZED static inline __attribute__((always_inline))
-#ifdef __clang__
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#else
-#define UNROLLED _Pragma("GCC unroll 12")
-#endif
+typedef __m256 Floats;
+typedef __m256i Integers;
 
 enum {
+    REGISTERS = 16,
     LANES = 8,
     HALVES = PANEL_ROWS / LANES,
 };
 
-/* Never faults, so it may reach past the end of an array. */
-SPECIALIZED void prefetch(const void *address, ptrdiff_t ahead)
+SPECIALIZED Floats load_floats(const float *from)
 {
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr): C has no pointers past an array's end. */
-    __builtin_prefetch((const void *)((uintptr_t)address + ahead));
+    return _mm256_loadu_ps(from);
+}
+
+SPECIALIZED void store_floats(float *to, Floats floats)
+{
+    _mm256_storeu_ps(to, floats);
+}
+
+SPECIALIZED Floats broadcast(float value)
+{
+    return _mm256_set1_ps(value);
+}
+
+SPECIALIZED Floats multiply_add(Floats left, Floats right, Floats addend)
+{
+    return _mm256_fmadd_ps(left, right, addend);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* The tuned CPU back end, as its own files see it. The rest of the program knows only cpu_open().
+/* The tuned CPU back end, as its own files see it. The engine knows only cpu_open().
  *
  * Activations are FP32 between ops. An op is a few parallel loops, whose tasks call the inner loops
  * of routines.h. No sum is ever split between tasks, so the number of threads changes no bit. */
@@ -30,6 +30,9 @@ static inline Rows take_rows(HostDevice *host, int count, int width)
 {
     return (Rows){host_take(host, (size_t)count * width, sizeof(float)), width, FORMAT_F32};
 }
+
+/* For `nybble check`: a device that picked AVX-512 goes on in AVX2, which must change no bit. */
+void cpu_forgo_avx512(Device *device);
 
 void cpu_copy(Device *device, const CopyOp *op);
 void cpu_embed(Device *device, const EmbedOp *op);

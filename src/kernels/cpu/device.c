@@ -25,10 +25,23 @@ static const Routines *best_routines(void)
     __get_cpuid(1, &unused, &unused, &features, &unused);
     /* The builtin also checks that the system saves the registers. Not all know of F16C. */
     if (__builtin_cpu_supports("avx2") && (features & bit_FMA) && (features & bit_F16C)) {
-        return &routines_avx2;
+        bool has_vnni = __builtin_cpu_supports("avx512vnni") &&
+                        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+        return has_vnni ? &routines_avx512 : &routines_avx2;
     }
 #endif
     return &routines_plain;
+}
+
+void cpu_forgo_avx512(Device *device)
+{
+#ifdef __x86_64__
+    if (cpu_device(device)->routines == &routines_avx512) {
+        cpu_device(device)->routines = &routines_avx2;
+    }
+#else
+    (void)device;
+#endif
 }
 
 typedef struct {
@@ -159,7 +172,7 @@ Device *cpu_open(const DeviceOptions *options, Error *error)
         .methods = &cpu_methods,
         .ops = &cpu_ops,
         .kind = DEVICE_CPU,
-        .kernel_path = cpu->routines->name,
+        .kernel_path = cpu->routines->arithmetic,
         .activation_format = FORMAT_F32,
         .cache_format = options->float32 ? FORMAT_F32 : FORMAT_F16,
         .steps_in_flight = 1,

@@ -1,35 +1,17 @@
-/* The matrix products in AVX2. routines.h has the data layout: a panel's 16 rows are two
- * vectors, with a row in each 32-bit lane.
- *
- * FP4. One group of a panel (16 rows by 16 columns, 128 bytes) is widened by byte shuffles into
- * eight registers, and stays there while all the inputs pass by. An input broadcasts four int8
- * columns at a time into a byte multiply. The group's dot product is exact, in 16 bits; two FMAs
- * then apply the input's scale and the weights'. The sums wait in the L1 cache, or in registers if
- * there is one input.
- *
- * Floats. The sums stay in registers while the columns pass by: one panel by up to six inputs, or
- * two panels by a lone input, which would otherwise wait on the latency of its two FMAs.
- *
- * Every tile shape gives a lane the same operations in the same order. */
+/* The products of multiply_tiles.h in AVX2, and the delta rule's sweep. A panel is two vectors. */
 #include "kernels/cpu/avx2.h"
+#include "kernels/cpu/multiply_tiles.h"
 
 #ifdef __x86_64__
 
-enum {
-    QUADS = GROUP_COLUMNS / 4,
-    GROUP_BYTES = PANEL_ROWS * GROUP_COLUMNS / 2,
-    MOST_FLOAT_INPUTS = 6,
-    MOST_FLOAT_PANELS = 2,
-};
+SPECIALIZED Integers look_up_nibbles(__m128i table, const uint8_t *bytes, int shift)
+{
+    __m256i shifted = _mm256_srli_epi16(_mm256_load_si256((const __m256i *)bytes), shift);
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table),
+                               _mm256_and_si256(shifted, _mm256_set1_epi8(15)));
+}
 
-typedef struct {
-    __m256i quads[QUADS][HALVES]; /* four columns of eight rows: doubled, plus FP4_BIAS */
-    __m256 scales[HALVES];        /* too small by scale_unit() */
-} WidenedGroup;
-
-/* Shifted left by 7, an E4M3 byte is an F16 that is 2^8 too small, subnormals included. An E8M0
- * byte is an FP32 exponent, but for 2^-127, which becomes 0. */
-SPECIALIZED __m256 widen_scales(Format format, const uint8_t *scales)
+SPECIALIZED Floats widen_scales(Format format, const uint8_t *scales)
 {
     __m128i bytes = _mm_loadl_epi64((const __m128i *)scales);
     if (format == FORMAT_NVFP4) {
@@ -38,134 +20,21 @@ SPECIALIZED __m256 widen_scales(Format format, const uint8_t *scales)
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu8_epi32(bytes), 23));
 }
 
-/* Also undoes the doubling of the values. */
-SPECIALIZED float scale_unit(Format format)
+/* A lane has two halves of its dot product: int16, at most 8 * 24 * 127. */
+SPECIALIZED Integers add_quad(Integers dots, Integers weights, int32_t columns)
 {
-    return format == FORMAT_NVFP4 ? 0x1p7F : 0x1p-1F;
-}
-
-SPECIALIZED WidenedGroup widen_group(Format format, const uint8_t *values, const uint8_t *scales)
-{
-    const __m256i biased = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0));
-    const __m256i nibble = _mm256_set1_epi8(15);
-    WidenedGroup group;
-    UNROLLED
-    for (int half = 0; half < HALVES; half++) {
-        UNROLLED
-        for (int word = 0; word < QUADS / 2; word++) {
-            __m256i codes = _mm256_load_si256((const __m256i *)values + word * HALVES + half);
-            __m256i even = _mm256_and_si256(codes, nibble);
-            __m256i odd = _mm256_and_si256(_mm256_srli_epi16(codes, 4), nibble);
-            group.quads[2 * word][half] = _mm256_shuffle_epi8(biased, even);
-            group.quads[2 * word + 1][half] = _mm256_shuffle_epi8(biased, odd);
-        }
-        group.scales[half] = widen_scales(format, scales + half * LANES);
-    }
-    return group;
-}
-
-/* For each row, two halves of its dot product: int16, at most 8 * 24 * 127. */
-typedef struct {
-    __m256i pairs[HALVES];
-} GroupDots;
-
-SPECIALIZED GroupDots multiply_group(const WidenedGroup *group, const QuantizedGroup *input)
-{
-    GroupDots dots;
-    UNROLLED
-    for (int quad = 0; quad < QUADS; quad++) {
-        __m256i columns = _mm256_broadcastd_epi32(_mm_loadu_si32(input->values + 4 * quad));
-        UNROLLED
-        for (int half = 0; half < HALVES; half++) {
-            __m256i products = _mm256_maddubs_epi16(group->quads[quad][half], columns);
-            dots.pairs[half] = quad == 0 ? products : _mm256_add_epi16(dots.pairs[half], products);
-            /* The compiler would rather add in a tree, for which there are too few registers. */
-            __asm__("" : "+x"(dots.pairs[half]));
-        }
-    }
+    dots = _mm256_add_epi16(dots, _mm256_maddubs_epi16(weights, _mm256_set1_epi32(columns)));
+    /* The compiler would rather add in a tree, for which there are too few registers. */
+    __asm__("" : "+x"(dots));
     return dots;
 }
 
-SPECIALIZED void add_dots(__m256 sums[HALVES], GroupDots dots, const WidenedGroup *group,
-                          const QuantizedGroup *input)
+SPECIALIZED Floats dots_to_floats(Integers dots)
 {
-    UNROLLED
-    for (int half = 0; half < HALVES; half++) {
-        __m256 dot = _mm256_cvtepi32_ps(_mm256_madd_epi16(dots.pairs[half], _mm256_set1_epi16(1)));
-        dot = _mm256_fmadd_ps(dot, _mm256_set1_ps(input->scale), _mm256_set1_ps(input->correction));
-        sums[half] = _mm256_fmadd_ps(dot, group->scales[half], sums[half]);
-    }
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16(dots, _mm256_set1_epi16(1)));
 }
 
-/* An input's floats wait on a long chain of results, so they come after the next input's integers.
- */
-SPECIALIZED void add_group(__m256 sums[][HALVES], const WidenedGroup *group,
-                           const QuantizedGroup *inputs, int input_count)
-{
-    GroupDots dots = multiply_group(group, inputs);
-#pragma GCC unroll 2
-    for (int input = 0; input < input_count - 1; input++) {
-        GroupDots next = multiply_group(group, &inputs[input + 1]);
-        add_dots(sums[input], dots, group, &inputs[input]);
-        dots = next;
-    }
-    add_dots(sums[input_count - 1], dots, group, &inputs[input_count - 1]);
-}
-
-SPECIALIZED void multiply_fp4_panel(const Fp4Panels *panels, int panel, Format format,
-                                    int input_count, __m256 sums[][HALVES])
-{
-    size_t first = (size_t)panel * PANEL_ROWS * panels->columns;
-    const uint8_t *values = panels->values + format_value_bytes(format, first);
-    const uint8_t *scales = panels->scales + format_scale_bytes(format, first);
-    const QuantizedGroup *inputs = panels->inputs;
-    size_t groups = panels->columns / GROUP_COLUMNS;
-    size_t groups_per_scale = format_group(format) / GROUP_COLUMNS;
-
-    memset(sums, 0, input_count * sizeof *sums);
-    for (size_t index = 0; index < groups; index++, values += GROUP_BYTES) {
-        const uint8_t *group_scales = scales + index / groups_per_scale * PANEL_ROWS;
-        prefetch(values, WEIGHT_LOOKAHEAD_BYTES);
-        prefetch(values, WEIGHT_LOOKAHEAD_BYTES + GROUP_BYTES / 2);
-        prefetch(group_scales, WEIGHT_LOOKAHEAD_BYTES / 4);
-        WidenedGroup group = widen_group(format, values, group_scales);
-        add_group(sums, &group, inputs, input_count);
-        inputs += input_count;
-    }
-    for (int input = 0; input < input_count; input++) {
-        float *to = panels->sums + input * panels->sum_stride + panel * PANEL_ROWS;
-        UNROLLED
-        for (int half = 0; half < HALVES; half++) {
-            _mm256_storeu_ps(to + half * LANES,
-                             _mm256_mul_ps(sums[input][half], _mm256_set1_ps(scale_unit(format))));
-        }
-    }
-}
-
-SPECIALIZED void multiply_fp4_as(const Fp4Panels *panels, Format format)
-{
-    for (int panel = 0; panel < panels->panel_count; panel++) {
-        if (panels->input_count == 1) {
-            __m256 sums[1][HALVES];
-            multiply_fp4_panel(panels, panel, format, 1, sums);
-        } else {
-            __m256 sums[TILE_INPUTS][HALVES];
-            multiply_fp4_panel(panels, panel, format, panels->input_count, sums);
-        }
-    }
-}
-
-void multiply_fp4_avx2(const Fp4Panels *panels)
-{
-    if (panels->format == FORMAT_NVFP4) {
-        multiply_fp4_as(panels, FORMAT_NVFP4);
-    } else {
-        multiply_fp4_as(panels, FORMAT_MXFP4);
-    }
-}
-
-SPECIALIZED __m256 widen_floats(Format format, const char *values)
+SPECIALIZED Floats widen_floats(Format format, const char *values)
 {
     if (format == FORMAT_F32) {
         return _mm256_loadu_ps((const float *)values);
@@ -187,86 +56,14 @@ SPECIALIZED __m256 widen_floats(Format format, const char *values)
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), to_upper_halves));
 }
 
-typedef struct {
-    Format format;
-    int panels;
-    int inputs;
-} TileShape;
-
-SPECIALIZED void multiply_float_tile(const FloatPanels *panels, int first_panel, int first_input,
-                                     TileShape shape)
+void multiply_fp4_avx2(const Fp4Panels *panels)
 {
-    size_t element = format_value_bytes(shape.format, 1);
-    size_t panel_bytes = panels->panel_stride * element;
-    const char *values = (const char *)panels->values + first_panel * panel_bytes;
-    const float *inputs = panels->inputs + first_input * panels->input_stride;
-    float *to = panels->sums + first_input * panels->sum_stride + first_panel * PANEL_ROWS;
-    int vectors = shape.panels * HALVES;
-
-    __m256 sums[MOST_FLOAT_INPUTS * HALVES];
-    UNROLLED
-    for (int i = 0; i < shape.inputs * vectors; i++) {
-        sums[i] = _mm256_loadu_ps(to + i / vectors * panels->sum_stride + i % vectors * LANES);
-    }
-    for (int column = 0; column < panels->columns; column++) {
-        __m256 weights[MOST_FLOAT_PANELS * HALVES];
-        UNROLLED
-        for (int i = 0; i < vectors; i++) {
-            const char *from = values + i / HALVES * panel_bytes + i % HALVES * LANES * element;
-            weights[i] = widen_floats(shape.format, from);
-            if (i % HALVES == 0) {
-                prefetch(from, panels->lookahead);
-            }
-        }
-        UNROLLED
-        for (int i = 0; i < shape.inputs * vectors; i++) {
-            __m256 input = _mm256_set1_ps(inputs[i / vectors * panels->input_stride + column]);
-            sums[i] = _mm256_fmadd_ps(weights[i % vectors], input, sums[i]);
-        }
-        values += panels->column_stride * element;
-    }
-    UNROLLED
-    for (int i = 0; i < shape.inputs * vectors; i++) {
-        _mm256_storeu_ps(to + i / vectors * panels->sum_stride + i % vectors * LANES, sums[i]);
-    }
-}
-
-/* Takes the inputs from `first` on, `count` at a time, and returns the first that is left. */
-SPECIALIZED int multiply_float_inputs(const FloatPanels *panels, Format format, int first,
-                                      int count)
-{
-    for (; first + count <= panels->input_count; first += count) {
-        int panel = 0;
-        for (; count == 1 && panel + 2 <= panels->panel_count; panel += 2) {
-            multiply_float_tile(panels, panel, first, (TileShape){format, 2, count});
-        }
-        for (; panel < panels->panel_count; panel++) {
-            multiply_float_tile(panels, panel, first, (TileShape){format, 1, count});
-        }
-    }
-    return first;
-}
-
-SPECIALIZED void multiply_float_as(const FloatPanels *panels, Format format)
-{
-    int first = multiply_float_inputs(panels, format, 0, MOST_FLOAT_INPUTS);
-    first = multiply_float_inputs(panels, format, first, 4);
-    first = multiply_float_inputs(panels, format, first, 3);
-    first = multiply_float_inputs(panels, format, first, 2);
-    multiply_float_inputs(panels, format, first, 1);
+    multiply_fp4(panels);
 }
 
 void multiply_float_avx2(const FloatPanels *panels)
 {
-    if (panels->format == FORMAT_BF16) {
-        multiply_float_as(panels, FORMAT_BF16);
-    } else if (panels->format == FORMAT_F16) {
-        multiply_float_as(panels, FORMAT_F16);
-    } else if (panels->format == FORMAT_E4M3) {
-        multiply_float_as(panels, FORMAT_E4M3);
-    } else {
-        multiply_float_as(panels, FORMAT_F32);
-    }
+    multiply_float(panels);
 }
 
 void sweep_delta_avx2(DeltaSweep *sweep)

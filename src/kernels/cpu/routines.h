@@ -105,6 +105,8 @@ typedef struct {
 /* `count` may be any number, unless a routine says otherwise. */
 typedef struct {
     const char *name;
+    /* Tables that give the same bits have the same one. It is part of the device's identity. */
+    const char *arithmetic;
     void (*multiply_fp4)(const Fp4Panels *panels);
     void (*multiply_fp8)(const Fp8Panels *panels);
     void (*multiply_float)(const FloatPanels *panels);
@@ -131,12 +133,15 @@ extern const Routines routines_plain;
 
 #ifdef __x86_64__
 extern const Routines routines_avx2;
+extern const Routines routines_avx512;
 
-/* Those of its entries that are in other files. */
+/* Those of their entries that are in other files. */
 void multiply_fp4_avx2(const Fp4Panels *panels);
 void multiply_fp8_avx2(const Fp8Panels *panels);
 void multiply_float_avx2(const FloatPanels *panels);
 void sweep_delta_avx2(DeltaSweep *sweep);
+void multiply_fp4_avx512(const Fp4Panels *panels);
+void multiply_float_avx512(const FloatPanels *panels);
 #endif
 
 /* With its bits moved into an F16's places, an E4M3 number is too small by this factor. */

@@ -1,5 +1,5 @@
-/* The AVX2 table, and its loops over a single row: eight floats a vector, and the last few of a row
- * under a mask. multiply_avx2.c has the matrix products. */
+/* The AVX2 and AVX-512 tables, and the loops over a single row that they share: eight floats a
+ * vector, and the last few of a row under a mask. multiply_tiles.h has the matrix products. */
 #include "kernels/cpu/routines.h"
 
 #ifdef __x86_64__
@@ -193,9 +193,28 @@ static uint64_t read_through(const void *memory, size_t bytes)
 
 const Routines routines_avx2 = {
     .name = "AVX2",
+    .arithmetic = "AVX2",
     .multiply_fp4 = multiply_fp4_avx2,
     .multiply_fp8 = multiply_fp8_avx2,
     .multiply_float = multiply_float_avx2,
+    .sweep_delta = sweep_delta_avx2,
+    .quantize = quantize,
+    .normalize = normalize,
+    .gate = gate,
+    .sigmoid_gate = sigmoid_gate,
+    .maximum = maximum,
+    .exponentiate = exponentiate,
+    .narrow = narrow,
+    .read_through = read_through,
+};
+
+/* Two products are most of a step, and only they are wider. */
+const Routines routines_avx512 = {
+    .name = "AVX-512 VNNI",
+    .arithmetic = "AVX2",
+    .multiply_fp4 = multiply_fp4_avx512,
+    .multiply_fp8 = multiply_fp8_avx2,
+    .multiply_float = multiply_float_avx512,
     .sweep_delta = sweep_delta_avx2,
     .quantize = quantize,
     .normalize = normalize,

@@ -318,6 +318,7 @@ static uint64_t read_through(const void *memory, size_t bytes)
 
 const Routines routines_plain = {
     .name = "plain C",
+    .arithmetic = "plain C",
     .multiply_fp4 = multiply_fp4,
     .multiply_fp8 = multiply_fp8,
     .multiply_float = multiply_float,

@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "base/thread_pool.h"
+#include "kernels/cpu/cpu.h"
 #include "tools/check/judge.h"
 
 enum {
@@ -50,6 +51,9 @@ static bool open_subject(CheckSubject *subject, DeviceOptions options, int threa
             close_subject(subject);
             return false;
         }
+    }
+    if (options.kind == DEVICE_CPU) {
+        cpu_forgo_avx512(subject->devices[CHECK_DEVICES - 1]);
     }
     return true;
 }

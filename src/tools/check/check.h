@@ -25,7 +25,7 @@ enum {
 typedef struct {
     const char *label;
     /* For batched rows, for rows alone, and for other groupings: the same device, or ones with
-     * other thread counts. */
+     * other thread counts. The last CPU keeps to AVX2, which must give the bits of AVX-512. */
     Device *devices[CHECK_DEVICES];
     bool float32; /* held to the tight tolerances */
     CheckSize largest;
