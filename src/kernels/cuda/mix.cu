@@ -1,8 +1,7 @@
 /* Reading a sublayer's input from the streams: fold and norm, the product down, its activation, the
  * product up, and the blend. */
+#include "kernels/cuda/mix.cuh"
 #include "kernels/cuda/norm.cuh"
-#include "kernels/cuda/single.cuh"
-#include "kernels/cuda/streams.cuh"
 
 namespace
 {
@@ -122,10 +121,12 @@ void cuda_mix(Device *device, const MixOp *op)
     launch(gpu, fold_kernel, folds, streams, op->norm, step, normed);
 
     Rows low = take_rows(&scratch, op->up->shape.columns);
-    if (!mix_down_few(&scratch, *op, normed, low)) {
-        Rows down = multiply_all(&scratch, op->down, normed, FORMAT_F32);
-        launch(gpu, activate_kernel, {dim3(rows), THREADS, 0}, streams, step, down, low);
+    if (mix_few(&scratch, *op, normed, low)) {
+        return;
     }
+    Rows down = multiply_all(&scratch, op->down, normed, FORMAT_F32);
+    launch(gpu, activate_kernel, {dim3(rows), THREADS, 0}, streams, step, down, low);
+
     Rows up = multiply_all(&scratch, op->up, low, FORMAT_BF16);
     dim3 blocks(rows, DIVIDE_UP(op->output.width, 8 * THREADS));
     launch(gpu, blend_kernel, {blocks, THREADS, 0}, streams, step, normed, up, op->output);

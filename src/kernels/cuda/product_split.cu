@@ -173,9 +173,10 @@ __global__ void __maxnreg__(REGISTERS)
     }
 }
 
-/* On the same grid. A warp's sums take the place of its weights. */
+/* On the same grid. A warp's sums take the place of its weights. Bands of FP4 are small, so more
+ * blocks must fit. */
 template <Layout LAYOUT>
-__global__ void __maxnreg__(64)
+__global__ void __maxnreg__(holds_fp4(LAYOUT) ? 40 : 64)
     staged_kernel(const __grid_constant__ Product product, const __grid_constant__ Pieces pieces)
 {
     __shared__ RowProduct::Shared shared;
@@ -188,19 +189,23 @@ __global__ void __maxnreg__(64)
         block.fetch(band_at(product.weights, group_slice(product, blockIdx.x), blockIdx.y));
     }
     int row = group_row(product, blockIdx.x, MMA_ROWS, quad_index());
-    Patch patch = warp_index() == 0 ? load_patch<1, 1>(product, 0) : Patch{};
     __syncthreads();
+    __shared__ Patch patches[WARP]; /* registers are short */
+    if (warp_index() == 0) {
+        patches[lane_index()] = load_patch<1, 1>(product, 0);
+    }
     await_input(product);
 
     const Bf16 *input = row != NO_ROW ? input_row(product, row) : nullptr;
-    float4 sums = block.sum_rows<LAYOUT, SPLIT_TILES>({pieces, 0, warp_index()}, input);
+    constexpr int ROUND = holds_fp4(LAYOUT) ? 2 : SPLIT_TILES;
+    float4 sums = block.sum_rows<LAYOUT, ROUND>({pieces, 0, warp_index()}, input);
     auto *partials = reinterpret_cast<float4 *>(block.weights);
     int stride = pieces.split_tiles * tile_bytes(LAYOUT) / sizeof(float4);
     __syncwarp();
     partials[warp_index() * stride + lane_index()] = sums;
     __syncthreads();
     if (warp_index() == 0) {
-        store_patch(product, patch, partials, stride);
+        store_patch(product, patches[lane_index()], partials, stride);
     }
     if (product.alongside) {
         end_alongside();

@@ -210,7 +210,8 @@ struct RowProduct {
     {
         const auto *from = reinterpret_cast<const uint4 *>(input + task.first_tile * TILE_COLUMNS +
                                                            quad_lane() * LANE_COLUMNS);
-        const char *tiles = weights + tile_offset(LAYOUT, task.first_tile);
+        const char *tiles =
+            weights + task.piece * pieces.bytes + tile_offset(LAYOUT, task.first_tile);
         float sums[1][1][4] = {};
 #pragma unroll 1
         for (int first = 0; first < task.tiles; first += ROUND) {
@@ -221,7 +222,7 @@ struct RowProduct {
                 values[i / 2][i % 2] =
                     present ? from[(first + i / 2) * (TILE_COLUMNS / 8) + i % 2] : uint4{};
             }
-            await_barrier(&shared.barriers[0], 0);
+            await_barrier(&shared.barriers[task.piece], 0);
 #pragma unroll
             for (int i = 0; i < ROUND; i++) {
                 Tile<LAYOUT> tile[1];

@@ -30,9 +30,3 @@ void expand_single(CudaDevice *gpu, const Routing &routing, const Product &gate_
 /* Their product down, summed into the output. `shared` is NULL or the shared expert's output. */
 void contract_single(CudaDevice *gpu, const Routing &routing, const Product &down,
                      const Bf16 *shared);
-
-/* mix_single.cu. False, with nothing launched, if the op's sizes do not suit its kernels. */
-bool mix_single(CudaDevice *gpu, const MixOp &op);
-
-/* Likewise, for up to MMA_ROWS generated rows: the product down and its activation. */
-bool mix_down_few(Scratch *scratch, const MixOp &op, Rows normed, Rows low);
