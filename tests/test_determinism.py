@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.tiny import CPU_FAMILIES, TOKENIZER_SIZE
+from support.tiny import TOKENIZER_SIZE, WINDOWS_AND_LATENTS
 from support.weights import layer_is_delta
 
 REQUEST_COUNT = 32
@@ -144,7 +144,7 @@ def check_in_company(serve, model, flags, pool_bytes):
     assert any(round(figure, 6) != figure for figure in figures)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe", "qwen4_exp", *CPU_FAMILIES])
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe", "qwen4_exp", *WINDOWS_AND_LATENTS])
 def test_padding_rows_write_no_cache_through_a_stale_page_table(serve, tiny_model, device, family):
     """A GPU runs 3, 5, 6 or 7 rows in a graph for 4 or 8, over what a larger step has left."""
     flags = ["--device", device, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**27]

@@ -17,7 +17,7 @@ from support.oracle import (
 )
 from support.server import Server, StartError
 from support.tensors import Tensor
-from support.tiny import CPU_FAMILIES, tiny_config, tiny_tensors, write_model
+from support.tiny import WINDOWS_AND_LATENTS, tiny_config, tiny_tensors, write_model
 
 FP8 = ["--kv-cache-dtype", "fp8", "--kv-cache-memory-bytes", "16M", "--max-model-len", 512]
 ATTENTION = "model.layers.0.self_attn"
@@ -114,7 +114,7 @@ def test_twice_the_tokens_fit(serve, tiny_model, device):
     assert tokens("fp8") == pytest.approx(2 * tokens("auto"), rel=0.02)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen4_exp", *CPU_FAMILIES])
+@pytest.mark.parametrize("family", ["llama", "qwen4_exp", *WINDOWS_AND_LATENTS])
 def test_a_restart_hits_with_the_same_bits_and_only_in_fp8(
     serve, tiny_model, tmp_path, family, device
 ):
@@ -134,7 +134,7 @@ def test_a_restart_hits_with_the_same_bits_and_only_in_fp8(
     assert cached == 0 and wide != first
 
 
-@pytest.mark.parametrize("family", CPU_FAMILIES)
+@pytest.mark.parametrize("family", WINDOWS_AND_LATENTS)
 def test_windows_latents_and_pooled_rows_are_rounded_alike_on_both_back_ends(
     serve, tiny_model, family
 ):
@@ -148,7 +148,7 @@ def test_windows_latents_and_pooled_rows_are_rounded_alike_on_both_back_ends(
 
 
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("family", CPU_FAMILIES)
+@pytest.mark.parametrize("family", WINDOWS_AND_LATENTS)
 def test_a_gpu_loses_as_much_to_it_as_the_cpu(serve, tiny_model, family, device):
     """BF16 tips many numbers over a rounding's edge, so only the size of the loss is the same."""
     folder = tiny_model(family)

@@ -15,7 +15,14 @@ from support.fp4 import is_projection, modelopt_checkpoint, modelopt_config
 from support.fp4_dialects import fp4_experts
 from support.mock_hub import MODEL, MockHub
 from support.tensors import Tensor, read_tensors
-from support.tiny import CPU_FAMILIES, FAMILIES, HYBRIDS, tiny_config, write_model, write_tokenizer
+from support.tiny import (
+    FAMILIES,
+    HYBRIDS,
+    WINDOWS_AND_LATENTS,
+    tiny_config,
+    write_model,
+    write_tokenizer,
+)
 
 SHAPES = Path(__file__).parent.parent / "bench/shapes"
 GPU = ["--device-memory", "80GiB"]
@@ -93,7 +100,7 @@ def check_against_a_start(inspect, build_dir, folder, dtype, *quantization):
     assert plan["estimates"] == []
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *WINDOWS_AND_LATENTS])
 def test_the_plan_is_what_a_start_allocates(inspect, build_dir, tiny_model, family):
     check_against_a_start(inspect, build_dir, tiny_model(family), "float32")
     check_against_a_start(inspect, build_dir, tiny_model(family), "auto", "mxfp4")

@@ -28,7 +28,14 @@ from support.oracle import (
     to_int8,
 )
 from support.tensors import read_tensors
-from support.tiny import CPU_FAMILIES, FAMILIES, HYBRIDS, tiny_config, tiny_tensors, write_model
+from support.tiny import (
+    FAMILIES,
+    HYBRIDS,
+    WINDOWS_AND_LATENTS,
+    tiny_config,
+    tiny_tensors,
+    write_model,
+)
 from support.trained import SLICE_VOCABULARY
 from support.weights import is_hybrid
 
@@ -37,9 +44,9 @@ MODELS = [(family, weights) for family in FAMILIES for weights in WEIGHTS]
 MODELS += [("qwen3_5", weights) for weights in ("bf16", "f16", "modelopt", "nvfp4")]
 MODELS += [("qwen3_5_moe", weights) for weights in ("bf16", "modelopt", "mxfp4")]
 MODELS += [("qwen4_exp", weights) for weights in ("bf16", "modelopt_experts", "nvfp4")]
-OTHER_MODELS = [(family, "bf16") for family in CPU_FAMILIES]
+OTHER_MODELS = [(family, "bf16") for family in WINDOWS_AND_LATENTS]
 OTHER_MODELS += [("mimo_v2_flash", "mxfp4"), ("glm5_next", "nvfp4"), ("deepseek_v4", "mxfp4")]
-ALL_FAMILIES = [*FAMILIES, *HYBRIDS, *CPU_FAMILIES]
+ALL_FAMILIES = [*FAMILIES, *HYBRIDS, *WINDOWS_AND_LATENTS]
 
 # Prompts take several chunks, and both they and their answers cross pages. The long one's answer
 # starts past any first split of attention, and in the middle of an indexer's group.
@@ -50,7 +57,9 @@ LONG_PROMPT = prompt_with_ends(1130)
 ANSWER_TOKENS = 100
 # For a steady mean. A near tie of an indexer or a router makes one token's error a hundred times
 # the usual, and a recurrent layer passes it on to the next few.
-UNEVEN_ANSWER_TOKENS = {"qwen4_exp": 200, "qwen3_5_moe": 400} | dict.fromkeys(CPU_FAMILIES, 400)
+UNEVEN_ANSWER_TOKENS = {"qwen4_exp": 200, "qwen3_5_moe": 400} | dict.fromkeys(
+    WINDOWS_AND_LATENTS, 400
+)
 
 TIGHT_SERVER = ["--device", "cpu", "--dtype", "float32"]
 
@@ -169,7 +178,7 @@ def test_the_loosest_bound_has_power(serve, tmp_path, family):
         assert is_noticed(load_oracle(rounded.oracle_folder))
 
 
-@pytest.mark.parametrize("family", CPU_FAMILIES)
+@pytest.mark.parametrize("family", WINDOWS_AND_LATENTS)
 def test_the_loosest_bound_has_power_with_windows_and_latents(serve, tmp_path, family):
     """It notices any one kind of tensor being reset, tables and the router's bias among them."""
     oracle, is_noticed = noticer(serve, write_case(tmp_path, family, "bf16"), PROMPT[:150], 80)

@@ -19,7 +19,7 @@ from support.oracle import (
 )
 from support.server import refusal
 from support.tensors import Tensor
-from support.tiny import ABSENT, CPU_FAMILIES, tiny_config, tiny_tensors
+from support.tiny import ABSENT, WINDOWS_AND_LATENTS, tiny_config, tiny_tensors
 
 CPU = ["--device", "cpu"]
 FLAGS = [*CPU, "--dtype", "float32", "--max-num-seqs", 1, "--threads", 1, "--max-model-len", 256]
@@ -55,7 +55,7 @@ def agrees(serve, tmp_path):
 
 
 @pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize("family", CPU_FAMILIES)
+@pytest.mark.parametrize("family", WINDOWS_AND_LATENTS)
 def test_saved_by_transformers(serve, tiny_model, tmp_path, family, original_format):
     """With its spelling of the config, and its maker's names for tensors or its own."""
     oracle = load_oracle(tiny_model(family))
@@ -308,7 +308,7 @@ def test_a_gpu_agrees_in_the_published_formats(
     check_within_rounding(load_oracle(plain.write(tmp_path / "oracle")), scored, to_bf16)
 
 
-@pytest.mark.parametrize("family", CPU_FAMILIES)
+@pytest.mark.parametrize("family", WINDOWS_AND_LATENTS)
 def test_converting_gives_the_bits_of_quantizing_on_load(
     nybble, serve, tiny_model, tmp_path, family, device
 ):

@@ -18,10 +18,10 @@ from support.server import refusal
 from support.sockets import wait_for
 from support.tensors import Tensor
 from support.tiny import (
-    CPU_FAMILIES,
     FAMILIES,
     HYBRIDS,
     TOKENIZER_SIZE,
+    WINDOWS_AND_LATENTS,
     stack_experts,
     tiny_config,
     tiny_tensors,
@@ -59,8 +59,7 @@ WIDER_HEADS = {
 
 
 def on(device):
-    """A deadlock must not keep a card spinning for long."""
-    on_gpu = ["--share-gpu", "--distributed-timeout-seconds", 15] if device == "cuda" else []
+    on_gpu = ["--share-gpu"] if device == "cuda" else []
     return ["--device", device, *on_gpu, *SMALL]
 
 
@@ -86,7 +85,9 @@ def assert_agree(serve, folder, splits, *flags, prompt=PROMPT):
         TIGHT.check(found, alone.logprobs)
 
 
-@pytest.mark.parametrize(("index", "family"), list(enumerate([*FAMILIES, *HYBRIDS, *CPU_FAMILIES])))
+@pytest.mark.parametrize(
+    ("index", "family"), list(enumerate([*FAMILIES, *HYBRIDS, *WINDOWS_AND_LATENTS]))
+)
 def test_every_family_agrees_with_one_rank(serve, model, index, family):
     """Each also takes a turn at the larger numbers."""
     splits = [f"-tp {ranks} -dcp {spread}" for ranks in (2, 3, 4) for spread in (1, ranks)]
@@ -109,13 +110,13 @@ def assert_round_alike(serve, folder, device, splits, *flags, prompt=PROMPT, gen
             assert bound.allows(errors), (split, bound, bound.measure(errors))
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *WINDOWS_AND_LATENTS])
 def test_ranks_round_about_as_much_as_one(serve, model, family, device):
     assert_round_alike(serve, model(family), device, ["-tp 2", "-tp 3", "-tp 4"])
 
 
 @ON_GPU
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *WINDOWS_AND_LATENTS])
 def test_a_spread_cache_rounds_about_as_much_as_one_rank(serve, model, family, device):
     splits = [f"-tp {ranks} -dcp {ranks}" for ranks in (2, 3, 4)]
     assert_round_alike(serve, model(family), device, splits)

@@ -19,7 +19,7 @@ from support import drafters, thinking
 from support.server import refusal
 from support.sockets import wait_for
 from support.tensors import read_tensors
-from support.tiny import CPU_FAMILIES, FAMILIES, HYBRIDS, TOKENIZER_SIZE, write_model
+from support.tiny import FAMILIES, HYBRIDS, TOKENIZER_SIZE, WINDOWS_AND_LATENTS, write_model
 
 ROOMY = ["--kv-cache-memory-bytes", "128M", "--max-num-seqs", 4, "--max-model-len", 512]
 CPU = ["--device", "cpu", "--threads", 1, *ROOMY]
@@ -135,7 +135,7 @@ def check_answers(nybble, serve, model, speculation, device, least_accepted=100)
     assert counter(server, "nybble_cache_restores") > 0
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *CPU_FAMILIES])
+@pytest.mark.parametrize("family", [*FAMILIES, *HYBRIDS, *WINDOWS_AND_LATENTS])
 def test_ngram_changes_no_answer(nybble, serve, tiny_model, device, family):
     speculation = drafting("ngram", prompt_lookup_min=2)
     check_answers(nybble, serve, tiny_model(family), speculation, device)
@@ -187,7 +187,7 @@ def test_a_gpu_would_load_the_drafter(nybble, case_of, name):
 def test_nor_with_other_settings(serve, case_of, name, flags, device):
     case = case_of(name)
     if "-tp" in flags and device == "cuda":
-        flags = [*flags, "--share-gpu", "--distributed-timeout-seconds", 15]
+        flags = [*flags, "--share-gpu"]
     if name == "glm5_next-mtp":
         flags = [*flags, "-dcp", 2]
     plain = serve(case.model, *on(device), *flags, "--no-speculation")

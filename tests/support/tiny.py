@@ -162,7 +162,7 @@ SCORED_EXPERTS: Config = {
 WEIGHTED_INDEXER: Config = {"index_n_heads": 6, "index_head_dim": 128, "q_lora_rank": 64}
 
 # Those with windows or latents. Their heads have the real sizes, and their windows are shorter.
-CPU_FAMILIES: dict[str, Config] = {
+WINDOWS_AND_LATENTS: dict[str, Config] = {
     "gpt_oss": {
         "architectures": ["GptOssForCausalLM"],
         "hidden_size": 192,
@@ -259,7 +259,10 @@ CPU_FAMILIES: dict[str, Config] = {
 
 def tiny_config(family: str, **settings: Any) -> Config:
     config = (
-        {"model_type": family} | COMMON | (FAMILIES | HYBRIDS | CPU_FAMILIES)[family] | settings
+        {"model_type": family}
+        | COMMON
+        | (FAMILIES | HYBRIDS | WINDOWS_AND_LATENTS)[family]
+        | settings
     )
     return {key: value for key, value in config.items() if value is not ABSENT}
 
