@@ -1,13 +1,16 @@
 """Images in each dialect, from the official clients to the prompt, the cache and the errors."""
 
 import base64
+import http.client
 import io
 import itertools
+import json
+import select
 import subprocess
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import anthropic
 import httpx
@@ -293,6 +296,25 @@ def test_places_in_the_other_dialects(server, client, claude, data):
 def test_too_long_a_request_decodes_nothing(server):
     parts = [image_part(DAMAGED), *[image_part(encode(Image.new("RGB", (512, 512))))] * 8]
     assert refusal(server, [user(*parts)]).startswith("This model's maximum context length is")
+
+
+def test_requests_take_turns_at_decoding(server):
+    slow = encode(Image.new("1", (6000, 6000)))
+    with ExitStack() as stack:
+        sockets = []
+        for request in range(4):  # as many as there are threads
+            parts = [image_part(slow + bytes([request, i])) for i in range(100)]
+            body = {
+                "messages": [user(*parts, image_part(DAMAGED))],
+                "mm_processor_kwargs": {"max_pixels": 1},
+            }
+            connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+            stack.enter_context(closing(connection))
+            connection.request("POST", CHAT, json.dumps(body), {"Content-Type": "application/json"})
+            sockets.append(connection.sock)
+        time.sleep(0.5)
+        server.chat([user(image_part(png(seed=8)))], max_tokens=1)
+        assert select.select(sockets, [], [], 0)[0] == []
 
 
 def test_a_history_of_screenshots_fits_in_a_body(server):

@@ -146,12 +146,13 @@ size_t attachments_bytes_to_decode(const Attachments *attachments, const Sight *
     return patches * image_patch_bytes(&attachments->settings);
 }
 
-bool attachments_vet(const Attachments *attachments, const Sight *sight,
-                     const atomic_bool *cancelled, Error *error)
+bool attachments_vet_next(Attachments *attachments, const Sight *sight, Error *error)
 {
-    for (size_t i = 0; i < attachments->count && !*cancelled; i++) {
-        const Attachment *attachment = &attachments->items[i];
-        if (!sight_vet(sight, attachment->image, error)) {
+    for (bool is_new = false; !is_new && attachments->vetted < attachments->count;
+         attachments->vetted++) {
+        const Attachment *attachment = &attachments->items[attachments->vetted];
+        is_new = !sound_images_contain(sight->sound, &prompt_image_plan(attachment->image)->key);
+        if (is_new && !sight_vet(sight, attachment->image, error)) {
             snprintf(error->field, sizeof error->field, "%s", attachments->field);
             return error_prefix(error, "%s", attachment->place);
         }

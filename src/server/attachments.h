@@ -2,8 +2,6 @@
  * plans its image. Decoding comes last, once the request is known to fit, and on other threads. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "server/service.h"
 
 enum {
@@ -26,6 +24,7 @@ typedef struct {
     size_t capacity;
     size_t bytes;
     size_t tokens;
+    size_t vetted;        /* the first so many are known to decode */
     RequestImage *placed; /* after attachments_place() */
 } Attachments;
 
@@ -40,12 +39,11 @@ bool attachments_add(Attachments *attachments, const Service *service, const Jso
 /* The prompt is that of the messages. */
 void attachments_place(Attachments *attachments, const Prompt *prompt);
 
-/* Of the patches that attachments_vet() would make; 0 if it has nothing to decode. */
+/* Of the patches that vetting them all would make; 0 if there is nothing to decode. */
 size_t attachments_bytes_to_decode(const Attachments *attachments, const Sight *sight);
 
-/* Refuses an image that does not decode. It gives up between images once `cancelled` is set. */
-bool attachments_vet(const Attachments *attachments, const Sight *sight,
-                     const atomic_bool *cancelled, Error *error);
+/* Moves `vetted` past the next image that needs decoding, or refuses that one. */
+bool attachments_vet_next(Attachments *attachments, const Sight *sight, Error *error);
 
 /* Leaves it empty. */
 void attachments_free(Attachments *attachments);

@@ -156,12 +156,15 @@ static void fetch_images(Call *call)
     call->next_stage = STAGE_READ;
 }
 
-static void decode_images(Call *call)
+/* After each image a call queues again, as a small body can hold minutes of decoding. */
+static void decode_image(Call *call)
 {
+    Attachments *images = &call->prepared.generation->job.attachments;
     Error error = {0};
-    if (!attachments_vet(&call->prepared.generation->job.attachments, &call->calls->service.sight,
-                         &call->unwanted, &error)) {
+    if (!attachments_vet_next(images, &call->calls->service.sight, &error)) {
         call->error = error;
+    } else if (images->vetted < images->count) {
+        call->next_stage = STAGE_DECODE;
     }
 }
 
@@ -178,7 +181,7 @@ static void run_stage(void *context)
     static void (*const STAGES[])(Call * call) = {
         [STAGE_READ] = read_body,
         [STAGE_FETCH] = fetch_images,
-        [STAGE_DECODE] = decode_images,
+        [STAGE_DECODE] = decode_image,
         [STAGE_WRITE] = write_whole,
     };
     Call *call = context;
@@ -233,12 +236,15 @@ static void take_back(void *context, const Event *none)
         call->body_size += call->prepared.downloads.bytes;
         call->calls->waiting_bytes += call->prepared.downloads.bytes;
     }
-    if (call->exchange.request && call->next_stage != STAGE_NONE) {
-        give_to_worker(call, call->next_stage);
+    Stage next = call->exchange.request ? call->next_stage : STAGE_NONE;
+    if (next != STAGE_FETCH && next != STAGE_READ) {
+        call->calls->waiting_bytes -= call->body_size;
+        call->body_size = 0;
+    }
+    if (next != STAGE_NONE) {
+        give_to_worker(call, next);
         return;
     }
-    call->calls->waiting_bytes -= call->body_size;
-    call->body_size = 0;
     if (call->error.kind != ERROR_NONE) {
         send_error(call, status_of(&call->error), &call->error);
     } else if (call->exchange.request && call->prepared.json.size > 0) {
