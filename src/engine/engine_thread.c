@@ -137,12 +137,13 @@ static void note_if_idle(Replica *replica)
 }
 
 /* With the lock held. An errand that is late brings no news, nor does room that another replica
- * makes in RAM, so the scheduler is asked again. */
+ * makes in RAM, nor an image that another has decoded. So the scheduler is asked again. */
 static void await_news(Replica *replica)
 {
     note_if_idle(replica);
     begin_activity(replica, NULL);
-    if (replica->storage && (!replica->idle || replica->state == ENGINE_CLOSING)) {
+    bool polls = replica->storage || replica->cutter;
+    if (polls && (!replica->idle || replica->state == ENGINE_CLOSING)) {
         double seconds = replica->has_movers ? MOVE_POLL_SECONDS : POLL_SECONDS;
         struct timespec deadline = clock_deadline(CLOCK_MONOTONIC, seconds);
         pthread_cond_clockwait(&replica->wake, &replica->lock, CLOCK_MONOTONIC, &deadline);
