@@ -204,7 +204,8 @@ static int free_pages(const Simulation *simulation, StepCounts step)
     int let_go = step.copies + DIVIDE_UP(step.rows - step.generated_rows, PAGE_TOKENS) * 2 *
                                    simulation->workload->chats;
     int kept = tiers_have_ram(tiers) ? 2 * cache->snapshot_pages : 0;
-    return simulation->tiers_held_pool && step.rows + step.copies > 0
+    bool has_work = step.rows + step.copies > 0 || simulation->tower_took_turn;
+    return simulation->tiers_held_pool && has_work
                ? 0
                : cache_available_pages(&tiers->device) - let_go - kept;
 }
