@@ -7,7 +7,7 @@
 #include "base/memory.h"
 
 enum {
-    SPAN_BYTES = 8 << 20, /* pinning it holds up the steps for some milliseconds */
+    SPAN_BYTES = 32 << 20,
 };
 
 typedef enum {
