@@ -116,13 +116,19 @@ struct BlockQueries {
     }
 };
 
+template <typename Cache>
+__device__ Shared<Cache> &block_shared()
+{
+    extern __shared__ uint4 shared_memory[];
+    return *reinterpret_cast<Shared<Cache> *>(shared_memory);
+}
+
 template <typename Cache, bool WINDOW>
 __global__ void __launch_bounds__(ATTENTION_THREADS, 2)
     attend_kernel(const __grid_constant__ AttentionOp op, const Step *step, const PromptTile *tiles,
                   const __grid_constant__ History history)
 {
-    extern __shared__ uint4 shared_memory[];
-    auto &shared = *reinterpret_cast<Shared<Cache> *>(shared_memory);
+    auto &shared = block_shared<Cache>();
 
     PromptTile tile = tiles[blockIdx.z];
     Lookback window(history, step, tile.first_row);
@@ -176,8 +182,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, 2)
     held_kernel(const __grid_constant__ AttentionOp op, const Step *step, const PromptTile *tiles,
                 RowRange rows)
 {
-    extern __shared__ uint4 shared_memory[];
-    auto &shared = *reinterpret_cast<Shared<Cache> *>(shared_memory);
+    auto &shared = block_shared<Cache>();
     PromptTile tile = clip_tile(tiles[blockIdx.z], rows);
     if (tile.count <= 0) {
         wait_for_input();
