@@ -310,7 +310,8 @@ static Json *time_tokens(Device *device, const Subject *subject, int tokens)
     Step *step = make_step(tokens);
     StepResult result = {0};
     run_steps(device, step, 1, &result); /* kernels load when first used */
-    int steps = MAX(MIN_STEPS, (int)(TIMED_SECONDS / run_steps(device, step, 1, &result)));
+    double step_seconds = run_steps(device, step, 1, &result);
+    int steps = MAX(MIN_STEPS, (int)(TIMED_SECONDS / step_seconds));
     double microseconds = 1e6 * run_steps(device, step, steps, &result) / subject->calls;
     free(step);
     check_row(device, subject, tokens - 1);

@@ -1,6 +1,7 @@
 """bench/time_ops.c and bench/compare_pytorch.py, on the CPU with a tiny shape."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -29,7 +30,7 @@ def test_both_row_types_are_timed_with_spread_routing(build_dir, shape):
     result = run(build_dir / "time_ops", shape / "config.json", "cpu", 1, 4, 257, check=True)
     timings = {(t["op"], t["tokens"]): t for t in json.loads(result.stdout)["timings"]}
     assert list(timings) == [(op, tokens) for op in ("moe", "linear") for tokens in (1, 4, 257)]
-    assert all(t["microseconds"] > 0 and t["weight_sets"] > 1 for t in timings.values())
+    assert all(0 < t["microseconds"] < math.inf and t["weight_sets"] > 1 for t in timings.values())
     assert timings["moe", 1]["distinct_experts"] == 3
     assert timings["moe", 4]["distinct_experts"] == pytest.approx(12 * (1 - 0.75**4), rel=0.1)
     assert "distinct_experts" not in timings["moe", 257]  # only generated rows are counted

@@ -7,6 +7,9 @@
 #include <stdint.h>
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+/* These are constant expressions if their arguments are, and so evaluate one of them twice. Put a
+ * time, a random number or the system's answer in a variable first. */
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define DIVIDE_UP(value, unit) (((value) + (unit)-1) / (unit))

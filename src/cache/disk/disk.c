@@ -49,8 +49,8 @@ static int64_t choose_limit(Disk *disk, size_t asked)
 {
     int64_t held = held_bytes(&disk->finder);
     disk->held_bytes = held;
-    int64_t suitable =
-        MIN(DEFAULT_MAX_BYTES, (MAX(folder_free_bytes(&disk->folder), 0) + held) / 2);
+    int64_t free_bytes = folder_free_bytes(&disk->folder);
+    int64_t suitable = MIN(DEFAULT_MAX_BYTES, (MAX(free_bytes, 0) + held) / 2);
     int64_t limit = asked > 0 ? (int64_t)MIN(asked, (size_t)INT64_MAX / 4) : suitable;
     log_line(&disk->folder.log, LOG_INFO, "disk cache: %s holds %.2f GiB of at most %.2f GiB",
              disk->folder.path, (double)held / GIB, (double)limit / GIB);
@@ -199,7 +199,8 @@ static bool reserve(Disk *disk, const Write *write, int *listed)
     database_begin_writing(index);
     janitor_refresh_hits(&disk->janitor, index);
     /* Others may have filled the file system since the limit was chosen. */
-    int64_t limit = MIN(disk->max_bytes, index_bytes(index) + folder_free_bytes(&disk->folder));
+    int64_t within_reach = index_bytes(index) + folder_free_bytes(&disk->folder);
+    int64_t limit = MIN(disk->max_bytes, within_reach);
     *listed = index_begin_write(index, write);
     index_continue_conversation(index, write);
     int64_t bytes = bytes_of(write);

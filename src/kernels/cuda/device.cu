@@ -157,7 +157,8 @@ bool measure_bandwidth(Device *device, double *bandwidth, Error *error)
     constexpr size_t MOST_BYTES = 4ULL << 30;
     constexpr int REPEATS = 10;
     cudaStream_t stream = cuda_device(device)->stream;
-    size_t blocks = MAX(1, MIN(MOST_BYTES, memory(device).available / 2) / READ_BLOCK_BYTES);
+    size_t available = memory(device).available;
+    size_t blocks = MAX(1, MIN(MOST_BYTES, available / 2) / READ_BLOCK_BYTES);
     auto *buffer = static_cast<uint4 *>(allocate(device, blocks * READ_BLOCK_BYTES, error));
     if (!buffer) {
         return false;

@@ -193,7 +193,8 @@ bool courier_start(CudaDevice *gpu, Error *error)
     if (!pinned) {
         return false;
     }
-    courier->helpers = thread_pool_create(MIN(MOST_HELPERS, thread_pool_usable_cores()), error);
+    int cores = thread_pool_usable_cores();
+    courier->helpers = thread_pool_create(MIN(MOST_HELPERS, cores), error);
     if (!courier->helpers) {
         return false;
     }

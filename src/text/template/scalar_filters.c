@@ -96,7 +96,8 @@ static Value indent_from(Run *run, Value width)
         return str_need_plain(run, width);
     }
     const Value spaces = str_of("        ");
-    int64_t count = MAX(0, value_to_index(run, width));
+    int64_t asked = value_to_index(run, width);
+    int64_t count = MAX(0, asked);
     Value indent = str_view(spaces, 0, (size_t)count % spaces.size);
     str_append_repeated(run, &indent, spaces, count / (int64_t)spaces.size);
     return indent;
