@@ -38,7 +38,7 @@ bool encoder_can_take(const Encoder *encoder, const Sequence *sequence)
 {
     const Sequence *owner = encoder->owner;
     const SequenceImage *image = encoder_next_image(encoder, sequence);
-    bool is_free = !owner || owner == sequence ||
+    bool is_free = !owner || owner == sequence || sequence->priority < owner->priority ||
                    (owner->planned >= encoder->ready_end && !encoder_is_amid(encoder, owner));
     return image && is_free && prompt_image_patches(image->image) &&
            image->end - sequence->planned <= encoder->features;
@@ -82,6 +82,7 @@ PlannedPiece encoder_advance(Encoder *encoder, const Sequence *sequence, double 
 {
     assert(encoder_can_take(encoder, sequence));
     if (encoder->owner != sequence) {
+        encoder_forget(encoder, encoder->owner);
         encoder->owner = sequence;
         encoder->ready_end = 0;
     }

@@ -1,7 +1,8 @@
 /* The scheduler's books of the vision tower: whose images it works on, and how far it has got.
  *
  * Features lie in a ring by their position in the prompt. So the tower serves one sequence, its
- * owner, from the start of an image until every row whose feature is there has been planned. */
+ * owner, from the start of an image until every row whose feature is there has been planned.
+ * A more urgent sequence takes it at any time, and the owner then encodes its image again. */
 #pragma once
 
 #include "engine/sequence.h"

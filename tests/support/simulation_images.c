@@ -183,6 +183,8 @@ static void note_situations(Simulation *simulation, const Client *client)
         bool is_cut =
             prompt_image_patches(encoder_next_image(&scheduler->encoder, sequence)->image);
         see(simulation, is_cut ? SEEN_WAITS_FOR_TOWER : SEEN_WAITS_FOR_DECODING, true);
+        const Sequence *owner = scheduler->encoder.owner;
+        assert(!is_cut || owner->priority <= sequence->priority);
     }
     for (int i = 0; i < sequence->images.count; i++) {
         const SequenceImage *image = &sequence->images.items[i];
