@@ -357,6 +357,23 @@ def test_a_text_stands_in_for_what_the_model_cannot_take(serve, tiny_model):
     assert server.post("/v1/messages", body).status_code == 200
 
 
+def test_a_text_stands_in_for_a_format_that_is_not_read(serve, seeing_model, site):
+    flags = ["--drop-unsupported-media", "--allowed-media-domains", "127.0.0.1"]
+    server = serve(seeing_model, *SMALL, *flags)
+    stand_in = text_part("[An image was left out here, as this model cannot take it.]")
+
+    def among_others(part):
+        return [user(text_part("a"), part, image_part(f"{site.url}/image"), part, image_part(TALL))]
+
+    expected = tokenize(server, among_others(stand_in))
+    assert runs(expected) == [18, 20]
+    for data in (encode(picture(), "GIF"), encode(picture(), "BMP"), b"<svg></svg>"):
+        reply = server.chat(among_others(image_part(data)), max_tokens=1, return_token_ids=True)
+        assert reply["prompt_token_ids"] == expected
+    for data, said in ((DAMAGED, "damaged"), (HUGE, "60000"), (b"noise", "format is unknown")):
+        assert said in refusal(server, among_others(image_part(data)))
+
+
 def test_remote_images(server, claude, site):
     url = f"{site.url}/image"
     parts = [image_part(url), image_part(TALL), image_part(url), image_part(redirect(site, url))]

@@ -54,7 +54,24 @@ static const char *name_other_format(ImageFile file)
     if (mentions(file, "<html") || mentions(file, "<HTML")) {
         return "HTML";
     }
-    return mentions(file, "<svg") ? "SVG" : "unknown";
+    return mentions(file, "<svg") ? "SVG" : NULL;
+}
+
+static bool find_reader(ImageFile file, ImageFormat *format)
+{
+    for (size_t i = 0; i < COUNT_OF(readers); i++) {
+        if (has_signature(file, &readers[i].signature)) {
+            *format = (ImageFormat)i;
+            return true;
+        }
+    }
+    return false;
+}
+
+bool image_is_of_other_format(ImageFile file)
+{
+    ImageFormat format;
+    return !find_reader(file, &format) && name_other_format(file);
 }
 
 static bool find_format(ImageFile file, ImageFormat *format, Error *error)
@@ -66,14 +83,12 @@ static bool find_format(ImageFile file, ImageFormat *format, Error *error)
         return error_set(error, ERROR_INVALID, "the image is larger than %d MiB: scale it down",
                          IMAGE_MAX_BYTES >> 20);
     }
-    for (size_t i = 0; i < COUNT_OF(readers); i++) {
-        if (has_signature(file, &readers[i].signature)) {
-            *format = (ImageFormat)i;
-            return true;
-        }
+    if (find_reader(file, format)) {
+        return true;
     }
+    const char *name = name_other_format(file);
     return error_set(error, ERROR_INVALID, "the image's format is %s: send PNG, JPEG or WebP",
-                     name_other_format(file));
+                     name ? name : "unknown");
 }
 
 static bool blame_file(ImageFormat format, Error *error)

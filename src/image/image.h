@@ -37,6 +37,9 @@ typedef struct {
     int orientation; /* EXIF's, from 1 to 8 */
 } ImageInfo;
 
+/* Whether its first bytes are those of a format that we know and do not read, such as GIF. */
+bool image_is_of_other_format(ImageFile file);
+
 /* Walks the file's structure and decodes nothing. It refuses another format, a huge image, a file
  * that is cut short anywhere, and a PNG with a wrong checksum. */
 bool image_probe(ImageFile file, ImageInfo *info, Error *error);

@@ -74,12 +74,16 @@ static bool read_source(const Service *service, Source source, Buffer *own, cons
 static bool open_image(Attachments *attachments, const Service *service, const Buffer *bytes,
                        Message *message, Error *error)
 {
+    ImageFile file = {(const uint8_t *)buffer_text(bytes), bytes->size};
+    if (service->drops_media && image_is_of_other_format(file)) {
+        attachments->count--;
+        return true;
+    }
     attachments->bytes += bytes->size;
     if (attachments->bytes > ATTACHMENTS_MAX_BYTES) {
         return error_set(error, ERROR_INVALID, "a request's images may have %d bytes in all",
                          ATTACHMENTS_MAX_BYTES);
     }
-    ImageFile file = {(const uint8_t *)buffer_text(bytes), bytes->size};
     PromptImage *image = prompt_image_open(&attachments->settings, file, error);
     if (!image) {
         return false;

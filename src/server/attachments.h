@@ -32,7 +32,8 @@ typedef struct {
 Attachments attachments_new(const Service *service, const Json *body, const char *field);
 
 /* Adds a part's image to the end of the message. A remote one may only be listed in the service's
- * downloads. `place` is kept for later errors; this one's do not name it. */
+ * downloads. `place` is kept for later errors; this one's do not name it. If the service drops
+ * media, one in a format that we do not read is left out, and `count` stays as it was. */
 bool attachments_add(Attachments *attachments, const Service *service, const Json *part,
                      const char *place, Message *message, Error *error);
 

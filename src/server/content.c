@@ -151,8 +151,14 @@ bool content_read_part(ContentReader *reader, Json *part, const char *place, Err
     const Medium *medium = medium_of(part);
     bool is_image = medium && medium->is_image;
     if (is_image && service->sight.takes_images) {
-        reader->follows_text = false;
-        return attachments_add(&turn->attachments, service, part, place, reader->message, error);
+        size_t earlier = turn->attachments.count;
+        if (!attachments_add(&turn->attachments, service, part, place, reader->message, error)) {
+            return false;
+        }
+        if (turn->attachments.count > earlier) {
+            reader->follows_text = false;
+            return true;
+        }
     }
     Buffer *text = &reader->message->content;
     buffer_append_text(text, reader->follows_text ? "\n" : "");
