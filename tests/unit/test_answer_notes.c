@@ -1,4 +1,5 @@
-/* Notes on the disk, and the remembered answers that they carry over a restart. */
+/* Notes on the disk, and what they carry over a restart: remembered answers, and which images
+ * decode. */
 #include "support/testing.h"
 
 #include <signal.h>
@@ -9,8 +10,10 @@
 #include "base/memory.h"
 #include "cache/disk/disk.h"
 #include "engine/answer_notes.h"
+#include "engine/sight.h"
 #include "support/byte_tokenizer.h"
 #include "support/disk_testing.h"
+#include "support/fake_tower.h"
 
 #define PROMPT "A prompt that is longer than one block of text, which has 64 bytes in it: "
 
@@ -208,6 +211,30 @@ static void test_no_bytes_give_an_answer_outside_the_text(void **state)
     tokenizer_free(tokenizer);
 }
 
+/* ---- Images ---- */
+
+/* In a process of its own, as it were. */
+static bool vetting_decodes(DiskRig *rig, int look)
+{
+    Sight sight = {.sound = sound_images_new()};
+    sight_connect(&sight, rig_open(rig));
+    PromptImage *image = fake_image_open(0, look);
+    Error error;
+    assert_true(sight_vet(&sight, image, &error));
+    bool is_decoded = prompt_image_patches(image) != NULL;
+    prompt_image_release(image);
+    disk_close(sight.disk);
+    sound_images_free(sight.sound);
+    return is_decoded;
+}
+
+static void test_an_image_is_not_decoded_again_after_a_restart(void **state)
+{
+    assert_true(vetting_decodes(*state, 0));
+    assert_false(vetting_decodes(*state, 0));
+    assert_true(vetting_decodes(*state, 1));
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -216,6 +243,7 @@ int main(void)
         RIGGED(test_an_answer_outlives_the_process_and_is_stored_once),
         RIGGED(test_version_1_of_an_answer_is_read),
         RIGGED(test_no_bytes_give_an_answer_outside_the_text),
+        RIGGED(test_an_image_is_not_decoded_again_after_a_restart),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
