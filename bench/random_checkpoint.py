@@ -1,9 +1,9 @@
-"""Write a qwen3_moe shape as a ModelOpt NVFP4 checkpoint of random weights, to time its loading.
+"""Write a Qwen3 shape as a ModelOpt NVFP4 checkpoint of random weights, to time its loading.
 
     python bench/random_checkpoint.py bench/shapes/moe-30b-a3b FOLDER
 
-As in ModelOpt's exports, each projection of each expert is four tensors, and the embeddings, the
-routers and the head are BF16. It needs only numpy.
+As in ModelOpt's exports, each projection of each expert is four tensors, and the embeddings and the
+routers are BF16. So is the head, if the config's `ignore` names it. It needs only numpy.
 """
 
 import json
@@ -61,11 +61,15 @@ class Maker:
         yield scalar(f"{module}.weight_scale_2", columns**-0.5 / NVFP4_RMS)
         yield scalar(f"{module}.input_scale", 1)
 
+    def mlp(self, scope: str, width: int) -> Iterator[Tensor]:
+        yield from self.quantized(f"{scope}.gate_proj", width, self.hidden)
+        yield from self.quantized(f"{scope}.up_proj", width, self.hidden)
+        yield from self.quantized(f"{scope}.down_proj", self.hidden, width)
+
     def layer(self, scope: str) -> Iterator[Tensor]:
         config, hidden = self.config, self.hidden
         queries = config["num_attention_heads"] * config["head_dim"]
         keys = config["num_key_value_heads"] * config["head_dim"]
-        width = config["moe_intermediate_size"]
         yield self.norm(f"{scope}.input_layernorm", hidden)
         yield self.norm(f"{scope}.self_attn.q_norm", config["head_dim"])
         yield self.norm(f"{scope}.self_attn.k_norm", config["head_dim"])
@@ -74,11 +78,18 @@ class Maker:
         yield from self.quantized(f"{scope}.self_attn.v_proj", keys, hidden)
         yield from self.quantized(f"{scope}.self_attn.o_proj", hidden, queries)
         yield self.norm(f"{scope}.post_attention_layernorm", hidden)
+        if config["model_type"] == "qwen3":
+            yield from self.mlp(f"{scope}.mlp", config["intermediate_size"])
+            return
         yield self.plain(f"{scope}.mlp.gate", config["num_experts"])
         for expert in range(config["num_experts"]):
-            yield from self.quantized(f"{scope}.mlp.experts.{expert}.gate_proj", width, hidden)
-            yield from self.quantized(f"{scope}.mlp.experts.{expert}.up_proj", width, hidden)
-            yield from self.quantized(f"{scope}.mlp.experts.{expert}.down_proj", hidden, width)
+            yield from self.mlp(f"{scope}.mlp.experts.{expert}", config["moe_intermediate_size"])
+
+    def head(self) -> Iterator[Tensor]:
+        if "lm_head" in self.config["quantization_config"]["ignore"]:
+            yield self.plain("lm_head", self.config["vocab_size"])
+        else:
+            yield from self.quantized("lm_head", self.config["vocab_size"], self.hidden)
 
     def model(self) -> Iterator[Tensor]:
         yield self.plain("model.embed_tokens", self.config["vocab_size"])
@@ -86,7 +97,7 @@ class Maker:
             yield from self.layer(f"model.layers.{layer}")
         yield self.norm("model.norm", self.hidden)
         if not self.config.get("tie_word_embeddings"):
-            yield self.plain("lm_head", self.config["vocab_size"])
+            yield from self.head()
 
 
 def cut_into_shards(tensors: list[Tensor]) -> dict[str, list[Tensor]]:
@@ -108,8 +119,8 @@ def cut_into_shards(tensors: list[Tensor]) -> dict[str, list[Tensor]]:
 def write_checkpoint(shape: Path, folder: Path) -> int:
     """Returns the size of the tensors."""
     config = read_config(shape)
-    if config.get("model_type") != "qwen3_moe":
-        raise BenchError(f"{shape}: model_type must be qwen3_moe")
+    if config.get("model_type") not in ("qwen3", "qwen3_moe"):
+        raise BenchError(f"{shape}: model_type must be qwen3 or qwen3_moe")
     files = cut_into_shards(list(Maker(config).model()))
     size = write_folder(shape, folder, files)
     places = {tensor.name: name for name, tensors in files.items() for tensor in tensors}

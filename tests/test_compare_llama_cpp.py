@@ -43,16 +43,16 @@ echo '{"decode": [{"tokens_per_second": 8}], "prefill": [{"tokens_per_second": 1
 """
 
 
-def compare(nybble, peer, shape, *flags):
+def compare(nybble, peers, shape, *flags):
     sizes = ["--rounds", "1", "--context", "4", "--decode-tokens", "4", "--prefill", "8"]
-    command = [sys.executable, SCRIPT, peer, shape, "--nybble", nybble, *sizes, *flags]
+    command = [sys.executable, SCRIPT, *peers, shape, "--nybble", nybble, *sizes, *flags]
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
 def test_ratios_are_against_the_peers_best_on_q4_0(nybble, tiny_model, tmp_path, family):
     peer = write_script(tmp_path / "peer", FAKE_PEER)
-    result = compare(nybble, peer, tiny_model(family))
+    result = compare(nybble, [peer], tiny_model(family))
     assert result.returncode == 0, result.stderr
 
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()[2:]]
@@ -74,7 +74,7 @@ def test_ik_llama_cpp_is_known_by_its_flags_and_times_a_batch(nybble, tmp_path):
     config = json.loads((SCRIPT.parent / "shapes/hybrid-35b-a3b/config.json").read_text())
     small = {"hidden_size": 128, "vocab_size": 512, "num_experts": 8, "linear_num_value_heads": 16}
     (tmp_path / "config.json").write_text(json.dumps(config | small))
-    result = compare(nybble, peer, tmp_path, "--streams", "2", "--layers", "4")
+    result = compare(nybble, [peer], tmp_path, "--streams", "2", "--layers", "4")
     assert result.returncode == 0, result.stderr
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()]
     assert [(row[0], row[2]) for row in rows if len(row) > 1] == [
@@ -87,8 +87,25 @@ def test_ik_llama_cpp_is_known_by_its_flags_and_times_a_batch(nybble, tmp_path):
     assert {"blk.2.ssm_a", "blk.3.attn_q.weight"} <= names and "blk.4.ssm_a" not in names
 
 
+def test_two_peers_take_the_same_turns_and_a_long_prompt_gives_two_rows(
+    nybble, tiny_model, tmp_path
+):
+    peers = [write_script(tmp_path / "plain", FAKE_PEER), write_script(tmp_path / "ik", FAKE_IK)]
+    write_script(tmp_path / "llama-batched-bench", FAKE_BATCHED)
+    result = compare(nybble, peers, tiny_model("qwen3"), "--context", "--long", "70")
+    assert result.returncode == 0, result.stderr
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()]
+    assert [(row[0], row[2], row[5]) for row in rows if len(row) > 1] == [
+        ("Work", "llama.cpp Q4_0, tok/s", "ik_llama.cpp Q4_0, tok/s"),
+        ("Prefill of 8", "4.0", "1.5"),
+        ("Prefill of 70", "6.0", "6.0"),
+        ("Decode after 70", "8.0", "8.0"),
+    ]
+    assert float(rows[2][6]) == pytest.approx(float(rows[2][1]) / 1.5, abs=0.05)
+
+
 def test_a_failing_peer_is_named(nybble, tiny_model):
-    result = compare(nybble, shutil.which("false"), tiny_model("qwen3"))
+    result = compare(nybble, [shutil.which("false")], tiny_model("qwen3"))
     assert result.returncode == 1
     assert result.stderr.startswith(f"error: {shutil.which('false')} --model ")
 
