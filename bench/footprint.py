@@ -3,9 +3,10 @@
     python bench/footprint.py bench/shapes/dense-0.6b
     python bench/footprint.py bench/shapes/hybrid-35b-a3b --layers 8 --dummy
 
-The shape is written to TMPDIR as a checkpoint of random weights, and so lies in the page cache. Each
-run starts a server, asks for one token, and then reads a longer prompt and answers it. The memory is
-the kernel's peak of the resident size, which counts mapped files too.
+The shape is written to TMPDIR as a checkpoint of random weights, and so lies in the page cache.
+Each run starts a server, asks for one token, and then reads a longer prompt and answers it. The
+memory is the kernel's peak of the resident size, which counts mapped files too. A hybrid's saved
+checkpoints are counted with the rest, and not with the cache in use.
 """
 
 import argparse
