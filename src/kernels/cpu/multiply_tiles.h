@@ -9,8 +9,8 @@
  * takes one panel at a time, so that it reads memory in order.
  *
  * Floats. The sums stay in registers while the columns pass by: up to six inputs, by four panels if
- * there are the registers and otherwise by one. A lone input takes at least two, as it would wait
- * on the latency of its FMAs.
+ * there are the registers and otherwise by one. One or two inputs take at least two, as they would
+ * wait on the latency of their FMAs.
  *
  * Every tile shape and vector width gives a lane the same operations in the same order. */
 #pragma once
@@ -256,7 +256,7 @@ SPECIALIZED int multiply_float_inputs(const FloatPanels *panels, Format format, 
             multiply_float_tile(panels, panel, first,
                                 (TileShape){format, MOST_FLOAT_PANELS, count});
         }
-        for (; count == 1 && panel + 2 <= panels->panel_count; panel += 2) {
+        for (; count <= 2 && panel + 2 <= panels->panel_count; panel += 2) {
             multiply_float_tile(panels, panel, first, (TileShape){format, 2, count});
         }
         for (; panel < panels->panel_count; panel++) {
