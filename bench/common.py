@@ -25,9 +25,9 @@ def read_config(folder: Path) -> Config:
     return {"head_dim": config["hidden_size"] // heads, "num_key_value_heads": heads} | config
 
 
-def run_for_text(*words: object, with_errors: bool = False) -> str:
+def run_for_text(*words: object, with_errors: bool = False, folder: Path | None = None) -> str:
     command = [str(word) for word in words]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, capture_output=True, text=True, check=False, cwd=folder)
     if result.returncode != 0:
         raise BenchError(f"{shlex.join(command)} failed:\n{result.stderr or result.stdout}")
     return result.stdout + (result.stderr if with_errors else "")

@@ -1,5 +1,6 @@
 """Times a piece of work on llama.cpp or ik_llama.cpp, by their own benchmark programs."""
 
+import shutil
 import subprocess
 from dataclasses import dataclass
 from functools import cached_property
@@ -86,14 +87,16 @@ class Peer:
 
     def _time_batch(self, work: Work) -> Rates:
         """By the llama-batched-bench beside llama-bench, which times both parts in one run."""
-        program = Path(self.program).with_name("llama-batched-bench")
+        program = Path(shutil.which(self.program) or self.program).absolute()
+        program = program.with_name("llama-batched-bench")
         flags = f"--threads {self.threads} -ngl {999 if self.on_gpu else 0}"
         flags += f" -npp {work.prompt} -ntg {work.decode_tokens} -npl {work.streams}"
         flags += f" -c {work.streams * (work.prompt + work.decode_tokens)}"
         results = []
         for setting in ["", "-rtr"] if self.is_ik else ["-fa on", "-fa off"]:
             command = [program, "--model", self.model, *flags.split(), *setting.split()]
-            lines = run_for_text(*command, with_errors=True).splitlines()
+            # ik_llama.cpp leaves a log in the folder where it runs.
+            lines = run_for_text(*command, with_errors=True, folder=self.model.parent).splitlines()
             rows = [line.split("|") for line in lines if line.startswith("|")]
             if len(rows) < 3:
                 raise BenchError(f"{program} printed no result")

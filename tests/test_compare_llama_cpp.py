@@ -29,6 +29,7 @@ for last; do :; done
 echo "[{\\"avg_ts\\": $last.5}]"
 """
 FAKE_BATCHED = """#!/bin/sh
+touch llama.log
 printf '|PP|\\n|--|\\n|1|2|3|4|5|6|7|8|9|10|\\n'
 """
 
@@ -43,10 +44,10 @@ echo '{"decode": [{"tokens_per_second": 8}], "prefill": [{"tokens_per_second": 1
 """
 
 
-def compare(nybble, peers, shape, *flags):
+def compare(nybble, peers, shape, *flags, folder=None):
     sizes = ["--rounds", "1", "--context", "4", "--decode-tokens", "4", "--prefill", "8"]
     command = [sys.executable, SCRIPT, *peers, shape, "--nybble", nybble, *sizes, *flags]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    return subprocess.run(command, capture_output=True, text=True, check=False, cwd=folder)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
@@ -74,8 +75,10 @@ def test_ik_llama_cpp_is_known_by_its_flags_and_times_a_batch(nybble, tmp_path):
     config = json.loads((SCRIPT.parent / "shapes/hybrid-35b-a3b/config.json").read_text())
     small = {"hidden_size": 128, "vocab_size": 512, "num_experts": 8, "linear_num_value_heads": 16}
     (tmp_path / "config.json").write_text(json.dumps(config | small))
-    result = compare(nybble, [peer], tmp_path, "--streams", "2", "--layers", "4")
+    flags = ["--streams", "2", "--layers", "4"]
+    result = compare(nybble, ["./llama-bench"], tmp_path, *flags, folder=tmp_path)
     assert result.returncode == 0, result.stderr
+    assert not (tmp_path / "llama.log").exists()
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines()]
     assert [(row[0], row[2]) for row in rows if len(row) > 1] == [
         ("Work", "ik_llama.cpp Q4_0, tok/s"),
