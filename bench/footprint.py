@@ -1,4 +1,4 @@
-"""Measure a server on the CPU: from its start to the first token, and the most memory that it held.
+"""Measure a server on the CPU: the time to its first token, its peak memory and its cost when idle.
 
     python bench/footprint.py bench/shapes/dense-0.6b
     python bench/footprint.py bench/shapes/hybrid-35b-a3b --layers 8 --dummy
@@ -6,7 +6,8 @@
 The shape is written to TMPDIR as a checkpoint of random weights, and so lies in the page cache.
 Each run starts a server, asks for one token, and then reads a longer prompt and answers it. The
 memory is the kernel's peak of the resident size, which counts mapped files too. A hybrid's saved
-checkpoints are counted with the rest, and not with the cache in use.
+checkpoints are counted with the rest, and not with the cache in use. Then the server is left alone
+for a second, and its threads' time on a core is summed.
 """
 
 import argparse
@@ -27,18 +28,36 @@ from speed_http import complete
 
 FIRST_PROMPT = 16
 ANSWER_TOKENS = 64
+SETTLE_SECONDS = 0.1
+IDLE_SECONDS = 1
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
     peak_bytes: int
+    idle_share: float  # of one core
 
 
 def peak_resident_bytes(server: Server) -> int:
     status = Path(f"/proc/{server.process.pid}/status").read_text(encoding="utf-8")
     [kibibytes] = re.findall(r"^VmHWM:\s*(\d+) kB", status, re.MULTILINE)
     return int(kibibytes) * 1024
+
+
+def seconds_on_a_core(server: Server) -> float:
+    files = Path(f"/proc/{server.process.pid}/task").glob("*/schedstat")
+    nanoseconds = [int(file.read_text(encoding="utf-8").split()[0]) for file in files]
+    if not nanoseconds:
+        raise BenchError("this kernel keeps no schedstat for a thread")
+    return sum(nanoseconds) / 1e9
+
+
+def idle_share(server: Server) -> float:
+    time.sleep(SETTLE_SECONDS)
+    before = seconds_on_a_core(server)
+    time.sleep(IDLE_SECONDS)
+    return (seconds_on_a_core(server) - before) / IDLE_SECONDS
 
 
 def answer(server: Server, prompt: int, tokens: int) -> float:
@@ -52,7 +71,7 @@ def run_once(options: argparse.Namespace, model: Path, flags: list[str]) -> Run:
     with Server(options.nybble, model, flags) as server:
         seconds = answer(server, FIRST_PROMPT, 1) - began
         answer(server, options.prompt, ANSWER_TOKENS)
-        return Run(seconds, peak_resident_bytes(server))
+        return Run(seconds, peak_resident_bytes(server), idle_share(server))
 
 
 def write_model(options: argparse.Namespace, scratch: Path) -> Path:
@@ -84,6 +103,7 @@ def report(options: argparse.Namespace, model: Path) -> None:
         "The rest": peak - plan["weight_bytes"] - cache,
     }.items():
         print(f"{name}: {size / 1e6:.0f} MB")
+    print(f"Idle: {max(run.idle_share for run in runs):.3%} of one core")
 
 
 def main() -> None:

@@ -31,6 +31,7 @@ def test_the_peak_is_split_into_weights_cache_and_the_rest(nybble, tmp_path, fla
     assert weights == pytest.approx(embeddings_and_fp4_head, abs=2)
     assert cache == 1  # 280 tokens of 4 KiB
     assert rest == pytest.approx(peak - weights - cache, abs=2) and rest < 200
+    assert re.search(r"^Idle: \d+\.\d+% of one core$", result.stdout, re.MULTILINE)
 
 
 def test_a_shape_that_cannot_be_stored_is_named(nybble, tmp_path):
