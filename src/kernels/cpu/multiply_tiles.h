@@ -5,8 +5,9 @@
  * FP4. One group (16 columns) of two vectors of rows is widened by byte shuffles into eight
  * registers, and stays there while all the inputs pass by. An input broadcasts four int8 columns at
  * a time into a byte multiply. The group's dot product is exact; two FMAs then apply the input's
- * scale and the weights'. The sums wait in the L1 cache. A lone input keeps them in registers, and
- * takes one panel at a time, so that it reads memory in order.
+ * scale and the weights'. The sums wait in the L1 cache. A lone input keeps them in registers. It
+ * waits on memory, so it reads the two halves of its panels side by side, each in order: a core
+ * keeps more loads in flight for two long runs than for one.
  *
  * Floats. The sums stay in registers while the columns pass by: up to six inputs, by four panels if
  * there are the registers and otherwise by one. One or two inputs take at least two, as they would
@@ -150,6 +151,14 @@ SPECIALIZED void add_group(Floats sums[][MOST_FP4_VECTORS], const WidenedGroup *
     add_dots(sums[input_count - 1], dots, group, &inputs[input_count - 1]);
 }
 
+SPECIALIZED void store_sums(float *to, const Floats *sums, TileShape shape)
+{
+    UNROLLED
+    for (int i = 0; i < shape.panels * PANEL_VECTORS; i++) {
+        store_floats(to + i * LANES, sums[i] * scale_unit(shape.format));
+    }
+}
+
 SPECIALIZED void multiply_fp4_tile(const Fp4Panels *panels, int first_panel, TileShape shape,
                                    Floats sums[][MOST_FP4_VECTORS])
 {
@@ -166,25 +175,41 @@ SPECIALIZED void multiply_fp4_tile(const Fp4Panels *panels, int first_panel, Til
     }
     for (int input = 0; input < shape.inputs; input++) {
         float *to = panels->sums + input * panels->sum_stride + first_panel * PANEL_ROWS;
+        store_sums(to, sums[input], shape);
+    }
+}
+
+/* A lone input by the panels `first` and `first + apart`. */
+SPECIALIZED void multiply_fp4_pair(const Fp4Panels *panels, Format format, int first, int apart)
+{
+    TileShape shape = {format, 1, 1};
+    size_t groups = panels->columns / GROUP_COLUMNS;
+    Floats sums[2][MOST_FP4_VECTORS] = {0};
+    for (size_t done = 0; done < groups; done++) {
         UNROLLED
-        for (int i = 0; i < shape.panels * PANEL_VECTORS; i++) {
-            store_floats(to + i * LANES, sums[input][i] * scale_unit(shape.format));
+        for (int side = 0; side < 2; side++) {
+            size_t index = (first + side * apart) * groups + done;
+            prefetch_group(panels, index, groups - done, shape);
+            WidenedGroup group = widen_group(panels, index, shape);
+            add_group(&sums[side], &group, &panels->inputs[done], 1);
         }
     }
+    store_sums(panels->sums + first * PANEL_ROWS, sums[0], shape);
+    store_sums(panels->sums + (first + apart) * PANEL_ROWS, sums[1], shape);
 }
 
 SPECIALIZED void multiply_fp4_as(const Fp4Panels *panels, Format format)
 {
     int inputs = panels->input_count;
+    int panel = 0;
     if (inputs == 1) {
-        for (int panel = 0; panel < panels->panel_count; panel++) {
-            Floats sums[1][MOST_FP4_VECTORS];
-            multiply_fp4_tile(panels, panel, (TileShape){format, 1, 1}, sums);
+        int half = panels->panel_count / 2;
+        for (int first = 0; first < half; first++) {
+            multiply_fp4_pair(panels, format, first, half);
         }
-        return;
+        panel = 2 * half;
     }
     Floats sums[TILE_INPUTS][MOST_FP4_VECTORS];
-    int panel = 0;
     for (; panel + MOST_FP4_PANELS <= panels->panel_count; panel += MOST_FP4_PANELS) {
         multiply_fp4_tile(panels, panel, (TileShape){format, MOST_FP4_PANELS, inputs}, sums);
     }

@@ -7,8 +7,9 @@
  *     scale, the bias, the gate, and the add to the output.
  *
  * A packed tile stays in the L2 cache while the weights stream past it. Decode is the same code,
- * with a tile of one row. Narrowed rows have tiles of their own, and are multiplied in FP32: that
- * is for measuring what a GPU's arithmetic costs, and saves no time. */
+ * with a tile of one row, whose strips are joined into long runs through memory. Narrowed rows have
+ * tiles of their own, and are multiplied in FP32: that is for measuring what a GPU's arithmetic
+ * costs, and saves no time. */
 #include "kernels/cpu/product.h"
 
 #include <stdalign.h>
@@ -34,7 +35,8 @@ struct Tile {
 };
 
 typedef struct {
-    alignas(64) float of[TILE_INPUTS][STRIP_ROWS];
+    alignas(64) float values[TILE_INPUTS * STRIP_ROWS];
+    size_t stride; /* from one input's to the next's */
 } Sums;
 
 /* Some panels of the tile's expert. */
@@ -43,6 +45,11 @@ typedef struct {
     int first_panel;
     int panel_count;
 } Strip;
+
+static float *sums_of(Sums *sums, int input)
+{
+    return sums->values + input * sums->stride;
+}
 
 static int group_count(const Product *product)
 {
@@ -166,8 +173,8 @@ static void multiply_quantized(const Product *product, Strip strip, Sums *sums)
         .columns = matrix->matrix.shape.columns,
         .inputs = packed_tile(product, strip.tile),
         .input_count = strip.tile->row_count,
-        .sums = (float *)sums->of,
-        .sum_stride = STRIP_ROWS,
+        .sums = sums->values,
+        .sum_stride = sums->stride,
     });
 }
 
@@ -204,10 +211,10 @@ static void multiply_floats(const Product *product, Strip strip, Sums *sums)
         .inputs = packed_tile(product, strip.tile),
         .input_stride = product->packed_row_bytes / sizeof(float),
         .input_count = strip.tile->row_count,
-        .sums = (float *)sums->of,
-        .sum_stride = STRIP_ROWS,
+        .sums = sums->values,
+        .sum_stride = sums->stride,
     };
-    memset(sums->of, 0, strip.tile->row_count * sizeof *sums->of);
+    memset(sums->values, 0, strip.tile->row_count * sums->stride * sizeof *sums->values);
     if (format_is_fp4(shape->format)) {
         bool to_e4m3 = strip.tile->narrowed && product->narrowing.bits == 8;
         multiply_widened(product, first_panel, to_e4m3, &panels);
@@ -236,6 +243,7 @@ static void multiply_strip(const Product *product, Strip strip, Sums *sums)
     const float *global_scales =
         cpu_matrix(product->matrix)->global_scales + first_panel_in_matrix(product, strip);
     __builtin_prefetch(global_scales);
+    sums->stride = (size_t)strip.panel_count * PANEL_ROWS;
     if (product->quantized && !strip.tile->narrowed) {
         multiply_quantized(product, strip, sums);
     } else {
@@ -245,14 +253,15 @@ static void multiply_strip(const Product *product, Strip strip, Sums *sums)
     int all_rows = matrix_rows(&product->matrix->shape);
     int width = MIN(strip.panel_count * PANEL_ROWS, all_rows - first);
     for (int row = 0; row < strip.tile->row_count; row++) {
+        float *values = sums_of(sums, row);
         for (int panel = 0; panel < strip.panel_count; panel++) {
             float scale = global_scales[panel];
             for (int i = 0; i < PANEL_ROWS; i++) {
-                sums->of[row][panel * PANEL_ROWS + i] *= scale;
+                values[panel * PANEL_ROWS + i] *= scale;
             }
         }
         if (product->bias) {
-            add_floats(sums->of[row], product->bias + (size_t)strip.tile->expert * all_rows + first,
+            add_floats(values, product->bias + (size_t)strip.tile->expert * all_rows + first,
                        width);
         }
     }
@@ -274,11 +283,12 @@ static void activate(const Product *product, float *restrict gates, float *restr
     product->cpu->routines->gate(gates, ups, count);
 }
 
-static void run_strip(const Product *product, const Tile *tile, int index)
+/* `count` strips from `index` on, as one. */
+static void run_strip(const Product *product, const Tile *tile, int index, int count)
 {
     const Rows *output = &product->output.rows;
     int first = tile->group * group_width(product) + index * STRIP_ROWS;
-    int width = MIN(STRIP_ROWS, group_width(product) - index * STRIP_ROWS);
+    int width = MIN(count * STRIP_ROWS, group_width(product) - index * STRIP_ROWS);
     Strip strip = {tile, first / PANEL_ROWS, DIVIDE_UP(width, PANEL_ROWS)};
 
     Sums sums;
@@ -288,15 +298,15 @@ static void run_strip(const Product *product, const Tile *tile, int index)
         strip.first_panel += output->width / PANEL_ROWS;
         multiply_strip(product, strip, &ups);
         for (int row = 0; row < tile->row_count; row++) {
-            activate(product, sums.of[row], ups.of[row], width);
+            activate(product, sums_of(&sums, row), sums_of(&ups, row), width);
         }
     }
     for (int row = 0; row < tile->row_count; row++) {
         float *to = (float *)output->data + (size_t)(tile->first_row + row) * output->width + first;
         if (product->output.add) {
-            add_floats(to, sums.of[row], width);
+            add_floats(to, sums_of(&sums, row), width);
         } else {
-            memcpy(to, sums.of[row], width * sizeof *to);
+            memcpy(to, sums_of(&sums, row), width * sizeof *to);
         }
     }
 }
@@ -316,8 +326,13 @@ static void run_strips(void *context, int task, int thread)
     (void)thread;
     const Product *product = context;
     int64_t end = first_strip_of_task(product, task + 1);
-    for (int64_t i = first_strip_of_task(product, task); i < end; i++) {
-        run_strip(product, &product->tiles[i / product->strips], (int)(i % product->strips));
+    for (int64_t next = first_strip_of_task(product, task); next < end;) {
+        const Tile *tile = &product->tiles[next / product->strips];
+        int index = (int)(next % product->strips);
+        int most = tile->row_count == 1 ? TILE_INPUTS : 1; /* as many as fit in Sums */
+        int count = (int)MIN(MIN(most, product->strips - index), end - next);
+        run_strip(product, tile, index, count);
+        next += count;
     }
 }
 
