@@ -6,6 +6,7 @@
 #include "kernels/device.h"
 #include "kernels/host_device.h"
 #include "kernels/random_rows.h"
+#include "support/one_step.h"
 #include "support/testing.h"
 
 enum {
@@ -213,6 +214,74 @@ static void run_linear(Device *device, const void *op)
     device->ops->linear(device, op);
 }
 
+/* One thread's first task has more strips than can be joined, and the last panel has no partner. */
+static void a_lone_row_of_many_outputs_has_the_bits_of_a_batch(void **state)
+{
+    (void)state;
+    const int outputs = 1300 * 16 + 5;
+    Device *device = open_device((DeviceOptions){.kind = DEVICE_CPU, .threads = 1});
+    float *inputs = random_floats((size_t)2 * WIDTH);
+    float *bias = random_floats(outputs);
+    for (Format format = FORMAT_F32; format < FORMAT_COUNT; format++) {
+        Matrix *matrix =
+            create(device, (MatrixShape){format, 1, WIDTH, 1, {outputs}, .gated = false});
+        Error error;
+        assert_ok(device->methods->matrix_randomize(device, matrix, 7, 0.1F, &error), error);
+        float *results[2];
+        for (int rows = 1; rows <= 2; rows++) {
+            results[rows - 1] = memory_new((size_t)rows * outputs, sizeof(float));
+            LinearOp op = {
+                .input.rows = {inputs, WIDTH, FORMAT_F32},
+                .matrix = matrix,
+                .bias = bias,
+                .output.rows = {results[rows - 1], outputs, FORMAT_F32},
+            };
+            run_rows(device, (Program){run_linear, &op}, rows, true);
+        }
+        assert_all_near(results[0], results[1], outputs, 0);
+        device->methods->matrix_destroy(device, matrix);
+    }
+    free(inputs);
+    free(bias);
+    device_close(device);
+}
+
+/* The likeliest tokens are the first and the last of each thread's stretch. */
+static void threads_that_share_a_draw_choose_as_the_reference_does(void **state)
+{
+    (void)state;
+    enum {
+        STRETCH = 4500,
+        THREADS = 3,
+        VOCABULARY = THREADS * STRETCH,
+    };
+    float *logits = random_floats(VOCABULARY);
+    for (int first = 0; first < VOCABULARY; first += STRETCH) {
+        logits[first] = logits[first + STRETCH - 1] = logf(VOCABULARY);
+    }
+    SampleOp op = {.logits = one_step_rows(logits, VOCABULARY)};
+    OneOfEach ops = {.sample = &op};
+    Device *cpu = open_device((DeviceOptions){.kind = DEVICE_CPU, .threads = THREADS});
+    Device *reference = open_device((DeviceOptions){.kind = DEVICE_REFERENCE});
+    one_step_plan(cpu, &ops);
+    one_step_plan(reference, &ops);
+    StepSample sample = {
+        .target = STEP_NO_TARGET,
+        .top_logprobs = STEP_NO_LOGPROBS,
+        .temperature = 1.0F,
+        .top_p = 1.0F,
+        .repetition_penalty = 1.0F,
+    };
+    OneStep step = {.rows = 1, .samples = &sample, .sample_count = 1};
+    for (; sample.seed < 100; sample.seed++) {
+        assert_int_equal(one_step_run(cpu, step).outcomes[0].chosen.token,
+                         one_step_run(reference, step).outcomes[0].chosen.token);
+    }
+    device_close(cpu);
+    device_close(reference);
+    free(logits);
+}
+
 static void random_weights_have_the_deviation_asked_for(void **state)
 {
     (void)state;
@@ -295,6 +364,8 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(heads_need_not_be_whole_panels),
         cmocka_unit_test(experts_take_more_rows_than_a_slab),
+        cmocka_unit_test(a_lone_row_of_many_outputs_has_the_bits_of_a_batch),
+        cmocka_unit_test(threads_that_share_a_draw_choose_as_the_reference_does),
         cmocka_unit_test(random_weights_have_the_deviation_asked_for),
         cmocka_unit_test(fp4_stays_small_and_its_memory_comes_back),
         cmocka_unit_test(identity_follows_the_arithmetic_and_not_the_threads),

@@ -2,7 +2,7 @@
  *
  * Nothing is sorted. If a filter is set, one pass lists the tokens that have any weight. top_k and
  * top_p each keep a leading part of their ranking, which a quickselect finds. A thread takes whole
- * samples. */
+ * samples, but the threads share the draw of a lone one that has no filter. */
 #include "kernels/cpu/cpu.h"
 #include "kernels/sampling.h"
 
@@ -12,6 +12,8 @@
 enum {
     SMALL_TOP_K = 64, /* few enough to find by insertion, with no list */
     SUM_CHUNK = 512,  /* exponentials that are summed in FP32, before a double takes over */
+    MOST_HEATS = 64,
+    LEAST_HEAT_TOKENS = 4096,
 };
 
 typedef struct {
@@ -224,6 +226,42 @@ static inline __attribute__((always_inline)) void compete(Contest *contest, int3
     }
 }
 
+/* A contest of the whole vocabulary, in parts. The highest key wins however they are cut. */
+typedef struct {
+    const Contest *start;
+    const float *values;
+    int64_t vocabulary;
+    int count;
+    uint64_t winners[MOST_HEATS];
+} Heats;
+
+static void run_heat(void *context, int heat, int thread)
+{
+    (void)thread;
+    Heats *heats = context;
+    Contest contest = *heats->start;
+    int end = (int)(heats->vocabulary * (heat + 1) / heats->count);
+    for (int token = (int)(heats->vocabulary * heat / heats->count); token < end; token++) {
+        compete(&contest, token, nan_as_lowest(heats->values[token]));
+    }
+    heats->winners[heat] = contest.winner;
+}
+
+/* With one lane the pool is free, as it runs a loop of one task on the caller's thread. */
+static uint64_t winner_of_all(const Draw *draw, const Contest *start, const float *values)
+{
+    const Sampler *sampler = draw->sampler;
+    int worthwhile = MIN(DIVIDE_UP(draw->vocabulary, LEAST_HEAT_TOKENS), MOST_HEATS);
+    Heats heats = {.start = start, .values = values, .vocabulary = draw->vocabulary};
+    heats.count = sampler->lanes == 1 ? MIN(sampler->cpu->threads, worthwhile) : 1;
+    thread_pool_run(sampler->cpu->pool, heats.count, run_heat, &heats);
+    uint64_t winner = 0;
+    for (int heat = 0; heat < heats.count; heat++) {
+        winner = MAX(winner, heats.winners[heat]);
+    }
+    return winner;
+}
+
 /* Rules 3 and 5. */
 static int32_t choose_token(const Draw *draw)
 {
@@ -242,15 +280,12 @@ static int32_t choose_token(const Draw *draw)
         .winning_score = -INFINITY,
     };
     if (sample->top_k == 0 && sample->top_p >= 1.0F && sample->min_p == 0.0F) {
-        for (int token = 0; token < draw->vocabulary; token++) {
-            compete(&contest, token, nan_as_lowest(values[token]));
-        }
-    } else {
-        int count = keep_candidates(draw, values, contest.best_value);
-        for (int i = 0; i < count; i++) {
-            uint64_t key = draw->candidates[i].key;
-            compete(&contest, sampling_key_token(key), sampling_key_value(key));
-        }
+        return sampling_key_token(winner_of_all(draw, &contest, values));
+    }
+    int count = keep_candidates(draw, values, contest.best_value);
+    for (int i = 0; i < count; i++) {
+        uint64_t key = draw->candidates[i].key;
+        compete(&contest, sampling_key_token(key), sampling_key_value(key));
     }
     return sampling_key_token(contest.winner);
 }
