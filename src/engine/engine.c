@@ -180,6 +180,7 @@ void engine_cancel(Engine *engine, RequestId id)
     pthread_mutex_lock(&replica->lock);
     if (id != 0 && ticket->id == id) {
         ticket->cancelled = true;
+        replica_unload(ticket);
         replica->has_cancels = true;
         replica_announce(replica);
     }

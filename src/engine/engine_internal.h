@@ -33,6 +33,7 @@ typedef struct Ticket {
     Sequence *sequence;
     Listener listener;
     bool cancelled;
+    bool is_load; /* counted in open_requests and open_pages */
     Handover handover;
     STAILQ_ENTRY(Ticket) link;
 } Ticket;
@@ -116,6 +117,10 @@ void replica_announce(Replica *replica);
 void replica_stop(Replica *replica, EngineState state, const Error *failure);
 
 ReplicaLoad replica_load(Replica *replica, const Sequence *newcomer);
+
+/* With the lock held. A request stops being load once it is known to end, as its client may send
+ * the next turn before the EVENT_END. */
+void replica_unload(Ticket *ticket);
 
 /* What those of its requests wait for that begin with the same so many pages. */
 Handover replica_handover(Replica *replica, const Chain *chain, int pages);

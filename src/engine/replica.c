@@ -141,13 +141,23 @@ ReplicaLoad replica_load(Replica *replica, const Sequence *newcomer)
     pthread_mutex_lock(&replica->lock);
     ReplicaLoad load = {.requests = replica->open_requests};
     int64_t pages = replica->open_pages + prompt_pages(newcomer);
+    bool is_full = STAILQ_EMPTY(&replica->free_tickets);
     pthread_mutex_unlock(&replica->lock);
-    if (load.requests == replica->ticket_count) {
+    if (is_full) {
         load.welcome = WELCOME_REFUSED;
     } else if (load.requests >= options->limits.sequences || pages > options->cache.page_count) {
         load.welcome = WELCOME_QUEUES;
     }
     return load;
+}
+
+void replica_unload(Ticket *ticket)
+{
+    if (ticket->is_load) {
+        ticket->is_load = false;
+        ticket->replica->open_requests--;
+        ticket->replica->open_pages -= prompt_pages(ticket->sequence);
+    }
 }
 
 /* A sequence that waits for a handover has not started, so its keys stand still. */
@@ -193,14 +203,15 @@ static void forward_event(void *context, const Event *event)
 {
     Ticket *ticket = context;
     Listener listener = ticket->listener;
-    if (event->kind == EVENT_END) {
-        /* Freed first, so that a listener finds room for the request that follows this one. */
+    if (event->finish != FINISH_NONE) {
+        /* Done first, so that a listener finds room for the request that follows this one. */
         Replica *replica = ticket->replica;
         pthread_mutex_lock(&replica->lock);
-        ticket->id = 0;
-        replica->open_requests--;
-        replica->open_pages -= prompt_pages(ticket->sequence);
-        STAILQ_INSERT_HEAD(&replica->free_tickets, ticket, link);
+        replica_unload(ticket);
+        if (event->kind == EVENT_END) {
+            ticket->id = 0;
+            STAILQ_INSERT_HEAD(&replica->free_tickets, ticket, link);
+        }
         pthread_mutex_unlock(&replica->lock);
     }
     listener.event(listener.context, event);
@@ -222,6 +233,7 @@ static RequestId issue_ticket(Replica *replica, Sequence *sequence, Handover han
         .id = number * replica->engine->replica_count + replica->index,
         .sequence = sequence,
         .listener = sequence->listener,
+        .is_load = true,
         .handover = handover,
     };
     sequence->listener = (Listener){forward_event, ticket};

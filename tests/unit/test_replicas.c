@@ -136,7 +136,8 @@ typedef struct Turn {
     RequestId id;
     FakeAnswer answer;
     sem_t ended;
-    void (*then)(struct Turn *turn); /* or NULL; on the replica's thread */
+    void (*then)(struct Turn *turn);                         /* or NULL; on the replica's thread */
+    void (*on_token)(struct Turn *turn, const Event *event); /* likewise */
     void *context;
 } Turn;
 
@@ -166,6 +167,9 @@ static void on_event(void *context, const Event *event)
         history->saved = history->length;
         history->generated[history->length] = event->finish == FINISH_NONE;
         history->tokens[history->length++] = event->token;
+        if (turn->on_token) {
+            turn->on_token(turn, event);
+        }
         return;
     }
     turn->rig->ends++;
@@ -267,6 +271,52 @@ static void a_turn_that_moves_waits_for_its_checkpoint_and_holds_up_no_other(voi
     (void)state;
     move_while_copies_stall(0);
     move_while_copies_stall(2);
+}
+
+/* Without the answer, whose checkpoint a cancel does not save. */
+static void begin_next_turn(Turn *turn)
+{
+    History history = history_of(1, 200);
+    add_text(&history, 2, 30);
+    turn->on_token = NULL;
+    turn_begin(turn->context, turn->rig, &history, 5);
+}
+
+static void go_on_at_the_last_token(Turn *turn, const Event *event)
+{
+    if (event->finish != FINISH_NONE) {
+        begin_next_turn(turn);
+    }
+}
+
+/* As the server does at a stop string. The hold has kept the later tokens until the id is known. */
+static void cancel_and_go_on(Turn *turn, const Event *event)
+{
+    if (event->position >= 210) {
+        engine_cancel(turn->rig->engine, turn->id);
+        begin_next_turn(turn);
+    }
+}
+
+/* A client may have its answer, and send the next turn, before the request's EVENT_END. */
+static void a_turn_is_not_crowded_out_by_the_one_before_it(void **state)
+{
+    (void)state;
+    for (int cancels = 0; cancels <= 1; cancels++) {
+        Rig *rig = rig_open((RigOptions){.cache = {ROOMY_POOL}, .slots = 1});
+        Turn *turns = memory_new(2, sizeof *turns);
+        turns[0].on_token = cancels ? cancel_and_go_on : go_on_at_the_last_token;
+        turns[0].context = &turns[1];
+        History history = history_of(1, 200);
+        engine_hold_decoding(rig->engine, true);
+        int home = turn_begin(&turns[0], rig, &history, 90);
+        engine_hold_decoding(rig->engine, false);
+        assert_int_equal(turn_finish(&turns[0]), cancels ? FINISH_CANCELLED : FINISH_LENGTH);
+        assert_int_equal(engine_replica_of(rig->engine, turns[1].id), home);
+        assert_int_equal(turn_finish(&turns[1]), FINISH_LENGTH);
+        free(turns);
+        rig_close(rig);
+    }
 }
 
 enum {
@@ -488,6 +538,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_turn_that_moves_waits_for_its_checkpoint_and_holds_up_no_other),
+        cmocka_unit_test(a_turn_is_not_crowded_out_by_the_one_before_it),
         cmocka_unit_test(conversations_resume_wherever_they_go),
         cmocka_unit_test(they_evict_from_one_small_ram_at_once),
         cmocka_unit_test(closing_writes_the_checkpoints_of_all_for_any_to_read),
