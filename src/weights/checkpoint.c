@@ -25,8 +25,9 @@ static void add_to_fingerprint(Buffer *fingerprint, const char *path, const Mapp
     if (is_blob) {
         buffer_printf(fingerprint, "%s\n", name);
     } else {
-        buffer_printf(fingerprint, "%zu %" PRIu64 " %jd.%09ld\n", shard->size, shard->inode,
-                      (intmax_t)shard->modified.tv_sec, shard->modified.tv_nsec);
+        buffer_printf(fingerprint, "%zu %" PRIu64 " %jd.%09ld %jd.%09ld\n", shard->size,
+                      shard->inode, (intmax_t)shard->modified.tv_sec, shard->modified.tv_nsec,
+                      (intmax_t)shard->changed.tv_sec, shard->changed.tv_nsec);
     }
     free(target);
 }

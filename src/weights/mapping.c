@@ -32,6 +32,7 @@ static bool map_file(int file, const char *path, int flags, Mapping *mapping, Er
         .size = (size_t)status.st_size,
         .inode = status.st_ino,
         .modified = status.st_mtim,
+        .changed = status.st_ctim,
     };
     return true;
 }

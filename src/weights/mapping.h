@@ -10,6 +10,7 @@ typedef struct {
     size_t size;
     uint64_t inode;
     struct timespec modified;
+    struct timespec changed; /* which no program can set back */
 } Mapping;
 
 bool mapping_open(const char *path, Mapping *mapping, Error *error);

@@ -350,20 +350,44 @@ static void short_names_find_those_beside_a_vision_tower(void **state)
                    "model.language_model.x is missing");
 }
 
+static void set_old_time(const char *folder)
+{
+    char *path = string_format("%s/model.safetensors", folder);
+    assert_int_equal(
+        utimensat(AT_FDCWD, path, (struct timespec[2]){{.tv_sec = 1}, {.tv_sec = 1}}, 0), 0);
+    free(path);
+}
+
 static bool fingerprint_survives_a_touch(Fixture *fixture, const char *folder)
 {
     Checkpoint *before = checkpoint_open(folder, &fixture->error);
     assert_ok(before, fixture->error);
-    char *path = string_format("%s/model.safetensors", folder);
-    assert_int_equal(
-        utimensat(AT_FDCWD, path, (struct timespec[2]){{.tv_sec = 1}, {.tv_sec = 1}}, 0), 0);
+    set_old_time(folder);
     Checkpoint *after = checkpoint_open(folder, &fixture->error);
     assert_ok(after, fixture->error);
     bool same = strcmp(checkpoint_fingerprint(before), checkpoint_fingerprint(after)) == 0;
     checkpoint_close(before);
     checkpoint_close(after);
-    free(path);
     return same;
+}
+
+/* Reproducible archives give all files one time, and a file system may reuse an inode. */
+static void other_weights_with_the_same_stamp_have_another_fingerprint(void **state)
+{
+    Fixture *fixture = *state;
+    char *fingerprints[2];
+    for (int i = 0; i < 2; i++) {
+        usleep(20000); /* a tick of the file system's clock */
+        write_shard(fixture, "model.safetensors", i == 0 ? "a" : "b");
+        set_old_time(fixture->folder);
+        Checkpoint *checkpoint = checkpoint_open(fixture->folder, &fixture->error);
+        assert_ok(checkpoint, fixture->error);
+        fingerprints[i] = string_copy(checkpoint_fingerprint(checkpoint));
+        checkpoint_close(checkpoint);
+    }
+    assert_string_not_equal(fingerprints[0], fingerprints[1]);
+    free(fingerprints[0]);
+    free(fingerprints[1]);
 }
 
 #define BLOB_HASH "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"
@@ -405,6 +429,7 @@ int main(void)
         IN_FOLDER(a_file_cut_short_while_open_is_an_error),
         IN_FOLDER(short_names_find_those_beside_a_vision_tower),
         IN_FOLDER(the_fingerprint_is_the_hubs_hash_or_the_files_stamp),
+        IN_FOLDER(other_weights_with_the_same_stamp_have_another_fingerprint),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
