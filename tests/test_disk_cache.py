@@ -127,6 +127,23 @@ def test_a_parsed_tool_call_resumes_after_a_kill(serve, tmp_path):
     assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == saved
 
 
+@hybrid_only
+def test_the_disk_keeps_what_a_queued_request_needs(serve, model, tmp_path):
+    """Those ahead of it write more than the disk holds."""
+    flags = (*flags_for(tmp_path), "--max-num-seqs", 1, "--cache-disk", "8M")
+    prompts = [random.Random(seed).choices(range(10, 250), k=900) for seed in range(8)]
+    server = serve(model, *flags)
+    for prompt in prompts[:2]:
+        client_of(server, model).complete(prompt)
+    assert server.stop() == 0
+
+    server = serve(model, *flags)
+    client = client_of(server, model)
+    together = server.complete([*prompts[2:], prompts[0]], **client.fields | {"max_tokens": 300})
+    assert together["usage"]["prompt_tokens_details"]["cached_tokens"] == 896
+    assert client.complete(prompts[1]).cached == 0
+
+
 def test_other_weights_never_hit(serve, tiny_model, tmp_path):
     cached = []
     for seed in [0, 1, 0]:

@@ -57,15 +57,22 @@ void cache_label(Cache *cache, CachedPage *checkpoint, CheckpointLabel label)
 }
 
 /* Without snapshots, a conversation's earlier checkpoints are pages of its later ones. */
-void cache_supersede(Cache *cache, uint64_t request)
+void cache_supersede(Cache *cache, CheckpointLabel turn, int last_user)
 {
-    if (cache->options.snapshot_pages == 0) {
+    if (cache->options.snapshot_pages == 0 || turn.previous_turn == turn.request) {
         return;
     }
     CachedPage *next = NULL;
     for (CachedPage *checkpoint = TAILQ_FIRST(&cache->current); checkpoint; checkpoint = next) {
         next = TAILQ_NEXT(checkpoint, link);
-        if (checkpoint->label.request == request && checkpoint->label.kind < CHECKPOINT_BRANCH) {
+        CheckpointLabel *label = &checkpoint->label;
+        if (label->request != turn.previous_turn || label->kind >= CHECKPOINT_BRANCH) {
+            continue;
+        }
+        if (checkpoint_may_be_a_fork(label, turn.last_user, last_user)) {
+            label->request = turn.request; /* so that the next turn decides again */
+            cache_touch(cache, checkpoint);
+        } else {
             move_to_queue(checkpoint, &cache->superseded);
         }
     }
@@ -111,6 +118,7 @@ void cache_evict(Cache *cache, CachedPage *checkpoint)
         page = cache->next_part[page];
     }
     checkpoint->label = (CheckpointLabel){0};
+    checkpoint->write_failed = false;
     move_to_queue(checkpoint, NULL);
     cache_set_unsent(cache, checkpoint, false);
     prune(cache, checkpoint);

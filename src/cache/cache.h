@@ -122,8 +122,9 @@ void cache_touch(Cache *cache, CachedPage *checkpoint);
 /* Likewise, and gives it the label, unless that would lower its kind. */
 void cache_label(Cache *cache, CachedPage *checkpoint, CheckpointLabel label);
 
-/* Makes the snapshots that a request saved the first to go, but for those that serve many. */
-void cache_supersede(Cache *cache, uint64_t request);
+/* For a request with `last_user` that continues a turn. Makes the snapshots of the turn before that
+ * the first to go, but for those that serve many, and a possible fork. */
+void cache_supersede(Cache *cache, CheckpointLabel turn, int last_user);
 
 static inline bool cache_is_superseded(const Cache *cache, const CachedPage *checkpoint)
 {

@@ -26,6 +26,21 @@ typedef struct {
     int last_user;          /* where the last user message of its prompt ends, or 0 */
 } CheckpointLabel;
 
+static inline bool checkpoint_ends_a_turn(CheckpointKind kind)
+{
+    return kind == CHECKPOINT_MESSAGE || kind == CHECKPOINT_RESPONSE;
+}
+
+/* A request with `last_user` continues a turn, and so supersedes the turn before that. But if the
+ * last user message came after the `older` one, it may be a sub-agent's task, and the main
+ * conversation will go on from there. So that one stays until the next user message. */
+static inline bool checkpoint_may_be_a_fork(const CheckpointLabel *older, int turns_last_user,
+                                            int last_user)
+{
+    return checkpoint_ends_a_turn(older->kind) && older->last_user < last_user &&
+           turns_last_user == last_user;
+}
+
 typedef struct {
     CacheKey key; /* of all rows up to the page's end */
     RowTypes types;

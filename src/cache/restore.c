@@ -1,5 +1,6 @@
 /* A checkpoint's way up. A restore needs no more of the pool than computing would, so it is never
  * skipped for want of room there. What it waits for is the disk, and room in RAM. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -47,6 +48,13 @@ static bool is_in_time(const Tiers *tiers, ErrandKind kind)
     return tiers->now < tiers_busy_since(tiers, kind) + limit;
 }
 
+static void copy_query(Courier *courier, const CacheQuery *query)
+{
+    chain_copy(&courier->chain, courier->tokens, query->chain, query->rows);
+    courier->errand.query = *query;
+    courier->errand.query.chain = &courier->chain;
+}
+
 static bool ask(Tiers *tiers, Claim *claim, const CacheQuery *query)
 {
     if (!is_in_time(tiers, ERRAND_FIND)) {
@@ -54,9 +62,7 @@ static bool ask(Tiers *tiers, Claim *claim, const CacheQuery *query)
     }
     Courier *courier = tiers_idle_courier(tiers, ERRAND_FIND);
     if (courier) {
-        chain_copy(&courier->chain, courier->tokens, query->chain, query->rows);
-        courier->errand.query = *query;
-        courier->errand.query.chain = &courier->chain;
+        copy_query(courier, query);
         claim->attempts++;
         claim->promised = query->beyond;
         send_for(tiers, claim, courier, 0);
@@ -105,6 +111,24 @@ bool tiers_consult_disk(Tiers *tiers, Claim *claim, const CacheQuery *query)
         tiers->statistics.disk_timeouts++;
     }
     return !waits;
+}
+
+/* One at a time, so that they hold up no look-up that a request waits for. */
+bool tiers_can_remind_disk(const Tiers *tiers)
+{
+    return tiers_idle_courier(tiers, ERRAND_FIND) &&
+           tiers_busy_since(tiers, ERRAND_FIND) == INFINITY;
+}
+
+void tiers_remind_disk(Tiers *tiers, Claim *claim, const CacheQuery *query)
+{
+    uint64_t next_write = tiers->statistics.disk_writes + 1;
+    if (claim->next_write < next_write && query->beyond < query->rows) {
+        Courier *courier = tiers_idle_courier(tiers, ERRAND_FIND);
+        copy_query(courier, query);
+        tiers_load(tiers, courier, 0);
+    }
+    claim->next_write = next_write;
 }
 
 void tiers_finish_find(Tiers *tiers, Courier *courier)

@@ -161,7 +161,19 @@ static void load_write(Tiers *tiers)
 void tiers_finish_write(Tiers *tiers, Courier *courier)
 {
     tiers->statistics.disk_writes += courier->errand.ok;
+    courier->source->write_failed = !courier->errand.ok;
     cache_unpin(tiers->ram, courier->source);
+}
+
+void tiers_flush(Tiers *tiers)
+{
+    tiers->is_flushing = true;
+    CachedPage *checkpoint = NULL;
+    TAILQ_FOREACH (checkpoint, &tiers->ram->current, link) {
+        if (checkpoint->write_failed) {
+            cache_set_unsent(tiers->ram, checkpoint, true);
+        }
+    }
 }
 
 void tiers_send_down(Tiers *tiers)

@@ -44,6 +44,7 @@ typedef struct {
     int promised;     /* the rows that the last attempt counted on */
     Manifest found;   /* on the disk, and yet to be read, unless it has no rows */
     double found_at;
+    uint64_t next_write; /* the number of the first after its last reminder; 0 before any */
 } Claim;
 
 typedef enum {
@@ -81,7 +82,6 @@ typedef struct {
     double now;
     uint64_t steps_planned;
     uint64_t steps_done;
-    bool is_flushing;  /* all that the disk lacks is to be written now */
     bool stream_waits; /* for a page of the pool, so nothing that holds one may wait for the disk */
 
     Courier *couriers;
@@ -91,6 +91,7 @@ typedef struct {
     int first_offer;
     int offer_count;
     bool wants_write; /* room in RAM waits for it */
+    bool is_flushing;
     TierStatistics statistics;
 } Tiers;
 
@@ -133,6 +134,9 @@ void tiers_offer(Tiers *tiers, CachedPage *checkpoint, double due_at);
 /* The earliest `due_at` of those that are still on their way; INFINITY if there is none. */
 double tiers_unspilled_since(const Tiers *tiers);
 
+/* Has all written now that the disk lacks. What it has failed to take gets one more try. */
+void tiers_flush(Tiers *tiers);
+
 /* Loads the errands for what has been offered, and for what the disk should get. */
 void tiers_send_down(Tiers *tiers);
 
@@ -147,6 +151,11 @@ void claim_reset(Claim *claim);
 /* For a request that could start now, from `query->beyond` rows. Brings to RAM anything better that
  * the disk has, and returns false while that is worth waiting for. */
 bool tiers_consult_disk(Tiers *tiers, Claim *claim, const CacheQuery *query);
+
+/* For a request that cannot start yet: a look-up that nobody waits for. To the disk it is a use of
+ * the entry, which then outlasts the others. It is sent again only after a write. */
+bool tiers_can_remind_disk(const Tiers *tiers);
+void tiers_remind_disk(Tiers *tiers, Claim *claim, const CacheQuery *query);
 
 bool tiers_can_fetch(const Tiers *tiers);
 

@@ -26,6 +26,7 @@ typedef struct CachedPage {
     TAILQ_ENTRY(CachedPage) link;
     int pins;             /* it is not evicted while it has any */
     bool is_unsent;       /* the next tier should get it */
+    bool write_failed;    /* at the last try */
     uint64_t taken_in_at; /* for spill.c */
     TAILQ_ENTRY(CachedPage) unsent_link;
 } CachedPage;

@@ -34,9 +34,20 @@ static CheckpointLabel label_of(const Sequence *sequence, CheckpointKind kind)
 
 /* Rounds down to a page, and to before the prompt's last token, which must be computed for its
  * logits. */
+static int place_for(const Sequence *sequence, int position)
+{
+    return MIN(position, sequence->prompt_length - 1) / PAGE_TOKENS * PAGE_TOKENS;
+}
+
+static int last_message_place(const Sequence *sequence)
+{
+    int boundary = sequence->boundaries[BOUNDARY_LAST_MESSAGE];
+    return place_for(sequence, boundary ? boundary : sequence->prompt_length);
+}
+
 static void want_checkpoint(Sequence *sequence, int position, CheckpointKind kind)
 {
-    int pages = MIN(position, sequence->prompt_length - 1) / PAGE_TOKENS;
+    int pages = place_for(sequence, position) / PAGE_TOKENS;
     if (pages > 0) {
         sequence->wanted[pages] = MAX(sequence->wanted[pages], kind);
     }
@@ -58,10 +69,9 @@ static void choose_places(const Tiers *tiers, Sequence *sequence)
 {
     const int *boundaries = sequence->boundaries;
     int last = sequence->prompt_length - 1;
-    int last_message = boundaries[BOUNDARY_LAST_MESSAGE] ? boundaries[BOUNDARY_LAST_MESSAGE] : last;
     want_checkpoint(sequence, boundaries[BOUNDARY_INSTRUCTIONS], CHECKPOINT_INSTRUCTIONS);
     want_checkpoint(sequence, boundaries[BOUNDARY_LAST_USER], CHECKPOINT_MESSAGE);
-    want_checkpoint(sequence, last_message, CHECKPOINT_MESSAGE);
+    want_checkpoint(sequence, last_message_place(sequence), CHECKPOINT_MESSAGE);
     int known = cache_known_rows(&tiers->device, &sequence->chain, last);
     known = MAX(known, cache_known_rows(tiers->ram, &sequence->chain, last));
     want_checkpoint(sequence, known, CHECKPOINT_BRANCH);
@@ -164,6 +174,22 @@ void checkpoints_keep_awaited(Tiers *tiers, const SequenceList *waiting)
     }
 }
 
+void checkpoints_remind_disk(Tiers *tiers, const SequenceList *waiting)
+{
+    Sequence *stalest = NULL;
+    Sequence *sequence = tiers_can_remind_disk(tiers) ? TAILQ_FIRST(waiting) : NULL;
+    for (int i = 0; sequence && i < MAX_AWAITED; i++, sequence = TAILQ_NEXT(sequence, link)) {
+        bool is_yet_to_ask = !sequence->has_started && sequence->claim.attempts == 0;
+        if (is_yet_to_ask && (!stalest || sequence->claim.next_write < stalest->claim.next_write)) {
+            stalest = sequence;
+        }
+    }
+    if (stalest) {
+        CacheQuery query = {&stalest->chain, 0, most_rows_to_skip(stalest), MATCH_TOKENS};
+        tiers_remind_disk(tiers, &stalest->claim, &query);
+    }
+}
+
 int checkpoints_origin_cost(const Tiers *tiers, Origin origin)
 {
     if (!origin.checkpoint) {
@@ -200,15 +226,24 @@ bool checkpoints_worth_waiting(const Tiers *tiers, const Sequence *sequence, Ori
     return false;
 }
 
-/* The turn that saved the checkpoint keeps what it saved, as this request may be a retry or a side
- * question. The turn before that one is superseded, but for what a template may still go back to.
- */
+/* A retry, or another of `n` choices. */
+static bool repeats_turn(const Sequence *sequence, const CachedPage *checkpoint)
+{
+    return checkpoint->label.kind == CHECKPOINT_MESSAGE &&
+           checkpoint->label.last_user == sequence->boundaries[BOUNDARY_LAST_USER] &&
+           checkpoint->end >= last_message_place(sequence);
+}
+
+/* The turn that saved the checkpoint keeps what it saved, as this request may be a side question.
+ * The turn before that one is superseded, but for what a template may still go back to. */
 static void continue_conversation(Cache *cache, Sequence *sequence, const CachedPage *checkpoint)
 {
     const CheckpointLabel *label = &checkpoint->label;
-    if (label->kind == CHECKPOINT_MESSAGE || label->kind == CHECKPOINT_RESPONSE) {
+    if (repeats_turn(sequence, checkpoint)) {
+        sequence->previous_turn = label->previous_turn;
+    } else if (checkpoint_ends_a_turn(label->kind)) {
         sequence->previous_turn = label->request;
-        cache_supersede(cache, label->previous_turn);
+        cache_supersede(cache, *label, sequence->boundaries[BOUNDARY_LAST_USER]);
     }
     CachedPage *own = cache_find_key(cache, &checkpoint->key);
     if (own) {

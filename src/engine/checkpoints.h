@@ -30,6 +30,9 @@ Origin checkpoints_find(const Tiers *tiers, const Sequence *sequence, bool in_po
 /* Makes what the head of the queue waits with the last to be evicted. */
 void checkpoints_keep_awaited(Tiers *tiers, const SequenceList *waiting);
 
+/* Likewise on the disk, for one of them at a time. */
+void checkpoints_remind_disk(Tiers *tiers, const SequenceList *waiting);
+
 /* As cache_resume_cost(). */
 int checkpoints_origin_cost(const Tiers *tiers, Origin origin);
 

@@ -286,7 +286,9 @@ static bool owes_disk(Replica *replica)
 static bool wind_down(Replica *replica, Error *error)
 {
     double deadline = clock_seconds() + ENGINE_FLUSH_SECONDS;
+    lock_ram(replica);
     scheduler_flush(replica->scheduler);
+    unlock_ram(replica);
     bool nothing_to_do = false;
     bool owes = false;
     /* The first turn saves what was waiting for room, which the tiers know nothing of yet. */

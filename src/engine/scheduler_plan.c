@@ -291,6 +291,7 @@ static void send_down(Scheduler *scheduler)
     if (scheduler->tiers.offer_count > 0) {
         checkpoints_keep_awaited(&scheduler->tiers, &scheduler->waiting);
     }
+    checkpoints_remind_disk(&scheduler->tiers, &scheduler->waiting);
     tiers_send_down(&scheduler->tiers);
 }
 

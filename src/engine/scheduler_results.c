@@ -201,5 +201,5 @@ void scheduler_finish_errand(Scheduler *scheduler, Errand *errand)
 
 void scheduler_flush(Scheduler *scheduler)
 {
-    scheduler->tiers.is_flushing = true;
+    tiers_flush(&scheduler->tiers);
 }

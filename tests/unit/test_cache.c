@@ -344,6 +344,26 @@ static void a_user_message_is_superseded_after_its_tool_loop(void **state)
     scheduler_rig_close(rig);
 }
 
+/* That message may have been a sub-agent's task. */
+static void the_turn_before_a_user_message_is_superseded_by_the_next_message(void **state)
+{
+    (void)state;
+    Rig *rig = scheduler_rig_open(SNAPSHOT, ROOMY_POOL);
+    Text chat = plain(rig, 130);
+    chat = ask(rig, &chat, 10)->text;
+    int fork = chat.length - 1;
+    add_user_message(rig, &chat, 200);
+    for (int turn = 0; turn < 4; turn++) {
+        chat = ask(rig, &chat, 10)->text;
+        add_tool_result(rig, &chat, 70);
+    }
+    assert_false(is_superseded(rig, &chat, fork));
+    add_user_message(rig, &chat, 70);
+    ask(rig, &chat, 10);
+    assert_true(is_superseded(rig, &chat, fork));
+    scheduler_rig_close(rig);
+}
+
 static void a_spaced_point_that_is_hit_becomes_a_branch_point(void **state)
 {
     (void)state;
@@ -444,6 +464,7 @@ int main(void)
         cmocka_unit_test(a_stop_for_a_snapshot_holds_up_no_other_prompt),
         cmocka_unit_test(a_tool_loop_keeps_what_a_template_may_go_back_to),
         cmocka_unit_test(a_user_message_is_superseded_after_its_tool_loop),
+        cmocka_unit_test(the_turn_before_a_user_message_is_superseded_by_the_next_message),
         cmocka_unit_test(a_spaced_point_that_is_hit_becomes_a_branch_point),
         cmocka_unit_test(a_branch_point_is_not_superseded),
         cmocka_unit_test(the_least_recently_used_goes_first),

@@ -273,6 +273,25 @@ static void test_a_side_request_supersedes_nothing_that_the_main_one_needs(void 
     disk_close(disk);
 }
 
+/* The main conversation's answer ends inside a page, so it is no block of the sub-agent's. */
+static void test_a_sub_agent_supersedes_nothing_that_the_main_one_needs(void **state)
+{
+    DiskRig *rig = *state;
+    rig_limit_blocks(rig, 3 + 4 + 4 + 3 * 2 + 3);
+    Disk *disk = rig_open(rig);
+    Story main = {.seed = 1, .fork = PAGES(2) - 1};
+    Story agent = {.seed = 5, .fork = PAGES(2) - 1};
+    write_ok(rig, disk, B, PAGES(1), (CheckpointLabel){CHECKPOINT_MESSAGE, 99, 0, 0});
+    write_ok(rig, disk, main, PAGES(2) - 1, (CheckpointLabel){CHECKPOINT_RESPONSE, 2, 1, 0});
+    for (int turn = 3; turn <= 6; turn++) {
+        CheckpointLabel label = {CHECKPOINT_RESPONSE, turn, turn - 1, PAGES(2) + 1};
+        write_ok(rig, disk, agent, PAGES(turn), label);
+    }
+    write_ok(rig, disk, C, PAGES(1), (CheckpointLabel){CHECKPOINT_MESSAGE, 98, 0, 0});
+    assert_int_equal(rig_restore(rig, disk, main), PAGES(2) - 1);
+    disk_close(disk);
+}
+
 static void test_instructions_in_use_are_kept(void **state)
 {
     DiskRig *rig = *state;
@@ -405,6 +424,7 @@ int main(void)
         RIGGED(test_one_limit_covers_all_models),
         RIGGED(test_a_conversation_supersedes_what_it_has_left_behind),
         RIGGED(test_a_side_request_supersedes_nothing_that_the_main_one_needs),
+        RIGGED(test_a_sub_agent_supersedes_nothing_that_the_main_one_needs),
         RIGGED(test_instructions_in_use_are_kept),
         RIGGED(test_older_arithmetic_is_reclaimed_and_newer_left_alone),
         RIGGED(test_a_version_that_changed_other_devices_alone_keeps_the_cache),

@@ -283,6 +283,52 @@ static void a_side_request_leaves_the_conversation_its_checkpoint(void **state)
     scheduler_rig_close(rig);
 }
 
+static Call *after_tool_result(Rig *rig, const Call *earlier)
+{
+    Text chat = earlier->text;
+    add_tool_result(rig, &chat, 70);
+    return ask(rig, &chat, 40);
+}
+
+/* Only what is current reaches the disk. */
+static void assert_resumes_after_a_restart(Rig *rig, const Call *earlier)
+{
+    scheduler_flush(rig->engine.scheduler);
+    finish_all(rig);
+    fake_engine_restart(&rig->engine);
+    assert_true(resumed_after(after_tool_result(rig, earlier), earlier));
+}
+
+static void sub_agents_leave_the_conversation_its_checkpoint(void **state)
+{
+    (void)state;
+    Rig *rig = open_with_disk(ROOMY_POOL, true);
+    const Call *main = after_tool_result(rig, first_turn(rig));
+    for (int agent = 0; agent < 2; agent++) {
+        Text task = main->text;
+        add_user_message(rig, &task, 200 + agent);
+        const Call *turn = ask(rig, &task, 40);
+        for (int i = 0; i < 3; i++) {
+            turn = after_tool_result(rig, turn);
+        }
+    }
+    assert_resumes_after_a_restart(rig, main);
+    scheduler_rig_close(rig);
+}
+
+static void a_retried_side_request_leaves_the_conversation_its_checkpoint(void **state)
+{
+    (void)state;
+    Rig *rig = open_with_disk(ROOMY_POOL, true);
+    const Call *main = first_turn(rig);
+    Text side = main->text;
+    add_tool_result(rig, &side, 200);
+    ask(rig, &side, 5);
+    assert_true(ask(rig, &side, 5)->cached > main->text.length);
+    assert_resumes_after_a_restart(rig, main);
+    scheduler_rig_close(rig);
+}
+
 /* A spill and a read bring the same pages into RAM at once. */
 static void overlapping_stores_of_a_page_both_succeed(void **state)
 {
@@ -398,6 +444,24 @@ static void on_evict_writes_at_the_end_only_what_is_current(void **state)
     }
 }
 
+static void a_failed_write_is_tried_once_more_at_the_end(void **state)
+{
+    (void)state;
+    for (int recovers = 0; recovers <= 1; recovers++) {
+        Rig *rig = open_with_disk(ROOMY_POOL, false);
+        weather(rig)->fail_in = 1;
+        const Call *turn = first_turn(rig);
+        weather(rig)->fail_in = !recovers;
+        scheduler_flush(rig->engine.scheduler);
+        assert_int_equal(finish_all(rig).tiers.disk_writes, recovers ? 2 : 0);
+        assert_false(tiers_owe_disk(scheduler_tiers(rig->engine.scheduler)));
+        if (recovers) {
+            assert_resumes_after_a_restart(rig, turn);
+        }
+        scheduler_rig_close(rig);
+    }
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -411,12 +475,15 @@ int main(void)
         cmocka_unit_test(a_restore_without_ram_leaves_the_disks_entry),
         cmocka_unit_test(a_damaged_entry_gives_way_to_a_shorter_one),
         cmocka_unit_test(a_side_request_leaves_the_conversation_its_checkpoint),
+        cmocka_unit_test(sub_agents_leave_the_conversation_its_checkpoint),
+        cmocka_unit_test(a_retried_side_request_leaves_the_conversation_its_checkpoint),
         cmocka_unit_test(overlapping_stores_of_a_page_both_succeed),
         cmocka_unit_test(a_preempted_hybrid_computes_nothing_again),
         cmocka_unit_test(a_response_that_ends_while_preempted_is_saved),
         cmocka_unit_test(what_a_queued_request_needs_is_evicted_last),
         cmocka_unit_test(turns_share_their_pages_in_ram),
         cmocka_unit_test(on_evict_writes_at_the_end_only_what_is_current),
+        cmocka_unit_test(a_failed_write_is_tried_once_more_at_the_end),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -5,6 +5,10 @@
 
 #include "kernels/arithmetic.h"
 
+enum {
+    MAX_FORK_CHECKPOINTS = 4, /* a turn ends in two, and may have been handed others */
+};
+
 static const char SCHEMA[] =
     "CREATE TABLE block (name BLOB PRIMARY KEY, parent BLOB, prefix BLOB, types INTEGER,"
     "  bytes INTEGER, listed INTEGER) WITHOUT ROWID;"
@@ -105,13 +109,44 @@ void index_refresh(Database *index, const BlockLayout *layout, const Digest *pag
             SQL_DIGEST(page));
 }
 
-/* The turn that was continued keeps what it saved, as this may be a retry or a side question. */
-static void supersede_turn_before(Database *index, uint64_t previous_turn)
+/* Picks the checkpoints of the turn before ?2 that can be superseded. */
+#define OF_TURN_BEFORE                                  \
+    " WHERE kind < ?1 AND request != ?2 AND request IN" \
+    " (SELECT previous_turn FROM checkpoint WHERE request = ?2)"
+
+/* Hands a possible fork on to the turn that was continued, so that the next one decides again. */
+static void keep_fork(Database *index, const Write *write)
 {
-    SQL_RUN(index,
-            "UPDATE checkpoint SET is_current = 0 WHERE kind < ?1 AND request != ?2 AND request IN"
-            " (SELECT previous_turn FROM checkpoint WHERE request = ?2)",
-            SQL_NUMBER(CHECKPOINT_BRANCH), SQL_NUMBER(previous_turn));
+    const CheckpointLabel *own = &write->manifest->label;
+    int turns_last_user = (int)query_single(
+        SQL_QUERY(index, "SELECT max(last_user) FROM checkpoint WHERE request = ?",
+                  SQL_NUMBER(own->previous_turn)));
+    Query row = SQL_QUERY(index,
+                          "SELECT page FROM checkpoint" OF_TURN_BEFORE
+                          " AND is_current AND last_user < ?3 ORDER BY row_count DESC",
+                          SQL_NUMBER(CHECKPOINT_BRANCH), SQL_NUMBER(own->previous_turn),
+                          SQL_NUMBER(own->last_user));
+    Digest pages[MAX_FORK_CHECKPOINTS];
+    int count = 0;
+    while (count < MAX_FORK_CHECKPOINTS && query_next(row)) {
+        pages[count++] = query_digest(row, 0);
+    }
+    for (int i = 0; i < count; i++) {
+        CheckpointLabel label = index_label(index, &pages[i]);
+        if (checkpoint_may_be_a_fork(&label, turns_last_user, own->last_user)) {
+            label.request = own->previous_turn;
+            set_label(index, &pages[i], &label);
+            index_refresh(index, write->layout, &pages[i]);
+        }
+    }
+}
+
+/* The turn that was continued keeps what it saved, as this may be a side question. */
+static void supersede_turn_before(Database *index, const Write *write)
+{
+    keep_fork(index, write);
+    SQL_RUN(index, "UPDATE checkpoint SET is_current = 0" OF_TURN_BEFORE,
+            SQL_NUMBER(CHECKPOINT_BRANCH), SQL_NUMBER(write->manifest->label.previous_turn));
 }
 
 void index_continue_conversation(Database *index, const Write *write)
@@ -123,7 +158,7 @@ void index_continue_conversation(Database *index, const Write *write)
         return;
     }
     if (own->previous_turn != 0) {
-        supersede_turn_before(index, own->previous_turn);
+        supersede_turn_before(index, write);
     }
     bool seeks_last_user = manifest->rows > own->last_user;
     for (int i = manifest_page_count(manifest) - 2; i >= 0; i--) {
