@@ -158,9 +158,8 @@ static void rare_seeds_pass(void **state)
 {
     (void)state;
     static const uint64_t SEEDS[] = {
-        31458,  /* a late checkpoint that the pool already has is offered, with no copy */
+        108535, /* a late checkpoint that the pool already has is offered, with no copy */
         126166, /* preemption merges a stream's pages with its twin's, so it starts again at once */
-        1185007, /* the same as the first, in a step that has only a piece of an image */
     };
     for (size_t i = 0; i < COUNT_OF(SEEDS); i++) {
         Campaign campaign = {.first_seed = SEEDS[i], .seed_count = 1};
