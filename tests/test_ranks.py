@@ -49,8 +49,10 @@ SHAPES = {
     "glm5_next": {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "moe_intermediate_size": 128},
     "deepseek_v4": {"num_attention_heads": 6, "o_groups": 3, "head_dim": 128},
 }
-# A GPU takes no heads of 32, and only latents of 512.
-WIDER_HEADS = {
+# A GPU takes no heads of 32, and only latents of 512. In BF16, one near tie of gpt-oss's router
+# moves a token by more than all rounding of an answer together, so it gets no choice of experts.
+FOR_GPU = {
+    "gpt_oss": {"num_local_experts": 2},
     "qwen3_moe": {"head_dim": 64},
     "qwen3_5": {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
     "glm5_next": {"kv_lora_rank": 512},
@@ -66,8 +68,8 @@ def on(device):
 @pytest.fixture
 def model(tiny_model, request):
     on_gpu = "device" in request.fixturenames and request.getfixturevalue("device") == "cuda"
-    wider = WIDER_HEADS if on_gpu else {}
-    return lambda family: tiny_model(family, **SHAPES[family] | wider.get(family, {}))
+    changes = FOR_GPU if on_gpu else {}
+    return lambda family: tiny_model(family, **SHAPES[family] | changes.get(family, {}))
 
 
 def scored(serve, folder, *flags, prompt=PROMPT, generated=8):
