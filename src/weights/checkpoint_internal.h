@@ -1,6 +1,6 @@
-/* What the files behind checkpoint.h share: checkpoint.c opens it and keeps the accounts, find.c
- * and find_matrix.c recognise vectors and matrices among its tensors, and stream.c reads matrices.
- * row_table.c finds its tensors with these too. */
+/* What the files behind checkpoint.h share: checkpoint.c opens it and keeps the accounts, find.c,
+ * find_matrix.c and find_experts.c recognise vectors and matrices among its tensors, and stream.c
+ * reads matrices. row_table.c finds its tensors with these too. */
 #pragma once
 
 #include "base/buffer.h"
@@ -58,7 +58,15 @@ bool tensor_check_shape(const Tensor *tensor, Shape expected, Error *error);
 bool tensor_view_floats(const Tensor *tensor, int rows, int columns, StoredRows *stored,
                         Error *error);
 
+bool tensor_is(const Tensor *tensor, const char *dtype);
+bool tensor_holds_nibbles(const Tensor *tensor);
 bool tensor_holds_e8m0(const Tensor *tensor);
+
+/* With no format or scales yet. */
+StoredMatrix stored_matrix_of(const Tensor *values, int rows, int columns);
+
+/* Refuses a quantized matrix whose rows are not whole groups. */
+bool stored_matrix_check_columns(const StoredMatrix *matrix, Error *error);
 
 /* False unless the tensor is BF16, F16 or F32. */
 bool float_format_of(const Tensor *tensor, Format *format);

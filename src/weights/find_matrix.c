@@ -5,12 +5,10 @@
  *     ModelOpt, MiMo       weight           weight_scale     weight_scale_2
  *     compressed-tensors   weight_packed    weight_scale     weight_global_scale, which divides
  *     DeepSeek             weight           scale
- *     gpt-oss              *_blocks         *_scales
  *
  * FP8 is always a `weight` in E4M3, with a `weight_scale`, `weight_scale_inv` or `scale`. All three
  * multiply, and their shape tells what each scale covers.
  */
-#include <limits.h>
 #include <stdlib.h>
 
 #include "base/memory.h"
@@ -25,12 +23,6 @@ static const struct {
     {"svdquant_lora_a", "SVDQuant"},   {"pre_quant_scale", "AWQ"}, {"qweight", "GPTQ or AWQ"},
     {"weight.absmax", "bitsandbytes"}, {"scales", "MLX"},          {"trellis", "EXL3"},
 };
-
-/* gpt-oss on the hub, and as it was first published. */
-static const struct {
-    const char *values;
-    const char *scales;
-} stacked_suffixes[] = {{"_blocks", "_scales"}, {".blocks", ".scales"}};
 
 /* The first member whose own name starts with `suffix` and `separator`, or NULL. */
 static const Tensor *find_member(Members members, const char *suffix, char separator)
@@ -50,14 +42,14 @@ static bool has_member(Members members, const char *suffix)
     return find_member(members, suffix, '\0') != NULL;
 }
 
-static bool is_dtype(const Tensor *tensor, const char *dtype)
+bool tensor_is(const Tensor *tensor, const char *dtype)
 {
     return strcmp(tensor->dtype, dtype) == 0;
 }
 
-static bool holds_nibbles(const Tensor *tensor)
+bool tensor_holds_nibbles(const Tensor *tensor)
 {
-    return is_dtype(tensor, "U8") || is_dtype(tensor, "I8");
+    return tensor_is(tensor, "U8") || tensor_is(tensor, "I8");
 }
 
 static bool refuse_integers(const Tensor *tensor, Error *error)
@@ -81,7 +73,7 @@ static bool refuse_foreign(Members members, Error *error)
     return true;
 }
 
-static bool check_columns(const StoredMatrix *matrix, Error *error)
+bool stored_matrix_check_columns(const StoredMatrix *matrix, Error *error)
 {
     int group = format_group(matrix->stored.format);
     return matrix->stored.columns % group == 0 ||
@@ -100,14 +92,14 @@ static bool find_plain_scales(Checkpoint *checkpoint, const char *name, StoredMa
     if (!scales) {
         return false;
     }
-    if (!tensor_holds_e8m0(scales) && !is_dtype(scales, "F8_E4M3")) {
+    if (!tensor_holds_e8m0(scales) && !tensor_is(scales, "F8_E4M3")) {
         return refuse_integers(scales, error);
     }
     stored->format = tensor_holds_e8m0(scales) ? FORMAT_MXFP4 : FORMAT_NVFP4;
     stored->scales = scales->data;
     matrix->scales = scales;
     Shape shape = {2, {stored->rows, stored->columns / format_group(stored->format)}};
-    return check_columns(matrix, error) && tensor_check_shape(scales, shape, error);
+    return stored_matrix_check_columns(matrix, error) && tensor_check_shape(scales, shape, error);
 }
 
 static bool has_any_stream(Members streams, const CsfScales *csf)
@@ -134,7 +126,7 @@ static bool find_streams(Checkpoint *checkpoint, const char *name, CsfScales csf
     csf.columns = matrix->stored.columns / format_group(csf.format);
     matrix->stored.format = csf.format;
     matrix->compressed = csf;
-    return check_columns(matrix, error) && csf_check(&csf, error);
+    return stored_matrix_check_columns(matrix, error) && csf_check(&csf, error);
 }
 
 /* The streams' names begin with `name`. */
@@ -202,7 +194,7 @@ static bool view_fp8(Checkpoint *checkpoint, const char *module, Members members
     suffix = has_member(members, "weight_scale_inv") ? "weight_scale_inv" : suffix;
     const Tensor *scales = checkpoint_take_member(checkpoint, module, suffix, error);
     stored->format = FORMAT_FP8;
-    if (!scales || !check_columns(matrix, error) ||
+    if (!scales || !stored_matrix_check_columns(matrix, error) ||
         !tensor_check_shape(matrix->values, (Shape){2, {stored->rows, stored->columns}}, error)) {
         return false;
     }
@@ -219,7 +211,7 @@ static bool view_fp8(Checkpoint *checkpoint, const char *module, Members members
     return true;
 }
 
-static StoredMatrix matrix_of(const Tensor *values, int rows, int columns)
+StoredMatrix stored_matrix_of(const Tensor *values, int rows, int columns)
 {
     return (StoredMatrix){
         .name = values->name,
@@ -257,101 +249,16 @@ bool checkpoint_find_chunks(Checkpoint *checkpoint, const char *module, int chun
     if (!values) {
         return false;
     }
-    *matrix = matrix_of(values, rows, columns);
-    if (holds_nibbles(values)) {
+    *matrix = stored_matrix_of(values, rows, columns);
+    if (tensor_holds_nibbles(values)) {
         return view_fp4(checkpoint, module, members, matrix, error);
     }
     if (is_packed) {
         return refuse_integers(values, error);
     }
-    if (is_dtype(values, "F8_E4M3")) {
+    if (tensor_is(values, "F8_E4M3")) {
         return view_fp8(checkpoint, module, members, chunks, matrix, error);
     }
     return tensor_view_floats(values, rows, columns, &matrix->stored, error) &&
            tensor_check_shape(values, (Shape){2, {rows, columns}}, error);
-}
-
-static const Tensor *take_suffixed(Checkpoint *checkpoint, const char *name, const char *suffix,
-                                   Error *error)
-{
-    char *whole = string_format("%s%s", name, suffix);
-    const Tensor *tensor = checkpoint_take(checkpoint, whole, error);
-    free(whole);
-    return tensor;
-}
-
-/* An index into stacked_suffixes, or -1. */
-static int stacked_spelling(const Checkpoint *checkpoint, const char *name)
-{
-    int found = -1;
-    for (size_t i = 0; found < 0 && i < COUNT_OF(stacked_suffixes); i++) {
-        char *whole = string_format("%s%s", name, stacked_suffixes[i].values);
-        found = checkpoint_has(checkpoint, whole) ? (int)i : -1;
-        free(whole);
-    }
-    return found;
-}
-
-bool checkpoint_has_experts(const Checkpoint *checkpoint, const char *name)
-{
-    return checkpoint_has(checkpoint, name) || stacked_spelling(checkpoint, name) >= 0;
-}
-
-/* `matrix` comes with its values, rows and columns. */
-static bool view_stacked_mxfp4(const Tensor *scales, int experts, StoredMatrix *matrix,
-                               Error *error)
-{
-    StoredRows *stored = &matrix->stored;
-    if (!holds_nibbles(matrix->values) || !tensor_holds_e8m0(scales)) {
-        const Tensor *wrong = tensor_holds_e8m0(scales) ? matrix->values : scales;
-        return error_set(error, ERROR_INVALID, "%s: tensor %s is %s, but MXFP4 needs U8",
-                         wrong->file, wrong->name, wrong->dtype);
-    }
-    stored->format = FORMAT_MXFP4;
-    stored->scales = scales->data;
-    matrix->scales = scales;
-    int group = format_group(FORMAT_MXFP4);
-    int rows = stored->rows / experts;
-    int groups = stored->columns / group;
-    return check_columns(matrix, error) &&
-           tensor_check_shape(matrix->values, (Shape){4, {experts, rows, groups, group / 2}},
-                              error) &&
-           tensor_check_shape(scales, (Shape){3, {experts, rows, groups}}, error);
-}
-
-/* Likewise. This is how transformers holds block FP8. */
-static bool view_stacked_fp8(const Tensor *scales, int experts, StoredMatrix *matrix, Error *error)
-{
-    int rows = matrix->stored.rows / experts;
-    int columns = matrix->stored.columns;
-    matrix->stored.format = FORMAT_FP8;
-    return check_columns(matrix, error) &&
-           tensor_check_shape(matrix->values, (Shape){3, {experts, rows, columns}}, error) &&
-           fp8_find_grid(scales, experts, rows, columns, &matrix->grid, error);
-}
-
-bool checkpoint_find_experts(Checkpoint *checkpoint, const char *name, int experts, int rows,
-                             int columns, StoredMatrix *matrix, Error *error)
-{
-    if ((int64_t)experts * rows > INT_MAX) {
-        return error_set(error, ERROR_INVALID, "%s would have more than %d rows", name, INT_MAX);
-    }
-    int spelling = stacked_spelling(checkpoint, name);
-    const char *suffix = spelling < 0 ? "" : stacked_suffixes[spelling].values;
-    const Tensor *values = take_suffixed(checkpoint, name, suffix, error);
-    if (!values) {
-        return false;
-    }
-    *matrix = matrix_of(values, experts * rows, columns);
-    if (spelling < 0 && is_dtype(values, "F8_E4M3")) {
-        const Tensor *scales = take_suffixed(checkpoint, name, "_scale_inv", error);
-        return scales && view_stacked_fp8(scales, experts, matrix, error);
-    }
-    if (spelling < 0) {
-        return tensor_view_floats(values, experts * rows, columns, &matrix->stored, error) &&
-               tensor_check_shape(values, (Shape){3, {experts, rows, columns}}, error);
-    }
-    const Tensor *scales =
-        take_suffixed(checkpoint, name, stacked_suffixes[spelling].scales, error);
-    return scales && view_stacked_mxfp4(scales, experts, matrix, error);
 }
