@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -93,6 +94,67 @@ def test_gpt_oss_in_16_bits_is_quantized_to_the_published_bits(nybble, serve, ti
     assert answer_bits(serve, source, *CPU, *rule) == expected
     converted = convert(nybble, source, tmp_path / "converted", *rule, "--csf")
     assert answer_bits(serve, converted, *CPU) == expected
+
+
+def gpt_oss_of_modelopt(algorithm, **settings):
+    """Its experts' bytes are transposed. Also gives the same values as transformers holds them."""
+    plain = tiny("gpt_oss", **settings)
+    stored, values = dict(plain.tensors), dict(plain.tensors)
+    for name in [name for name in values if re.search(r"experts\.\w+_proj$", name)]:
+        experts, inputs, outputs = values[name].data.shape
+        rows = values[name].floats().transpose(0, 2, 1).reshape(-1, inputs)
+        stacked = (experts, outputs, -1)
+
+        def turned(dtype, data, stacked=stacked):
+            return Tensor(dtype, data.reshape(stacked).transpose(0, 2, 1).copy())
+
+        if algorithm == "NVFP4":
+            weight = fp4.Nvfp4.of(rows)
+            stored[name], rounded = turned("U8", fp4.packed(weight.codes)), weight.floats()
+            stored[f"{name}_weight_scale"] = turned("F8_E4M3", weight.scales)
+            stored[f"{name}_weight_scale_2"] = Tensor.of(np.array(weight.global_scale), "F32")
+        else:
+            codes, stored[f"{name}_weight_scale"], rounded = fp8.DIALECTS["tensor"].round(rows)
+            stored[name] = turned("F8_E4M3", codes)
+        stored[f"{name}_input_scale"] = Tensor.of(np.array(0.01), "F32")
+        values[name] = turned("F32", rounded)
+    recipe = fp8.modelopt(algorithm) | {"ignore": ["lm_head", "self_attn", "router"]}
+    return Checkpoint(plain.config, stored).with_settings(recipe), Checkpoint(plain.config, values)
+
+
+@pytest.mark.parametrize("algorithm", ["NVFP4", "FP8"])
+def test_gpt_oss_of_modelopt(agrees, algorithm):
+    agrees(*gpt_oss_of_modelopt(algorithm, intermediate_size=320), ["-tp", 3])
+
+
+@pytest.mark.parametrize("algorithm", ["NVFP4", "FP8"])
+def test_an_expert_of_modelopts_that_is_read_in_pieces(agrees, algorithm):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2176, "num_local_experts": 2}
+    agrees(*gpt_oss_of_modelopt(algorithm, num_hidden_layers=1, **sizes))
+
+
+@pytest.mark.parametrize("algorithm", ["NVFP4", "FP8"])
+def test_modelopts_stacks_are_inspected_and_converted(nybble, serve, tmp_path, algorithm):
+    source = gpt_oss_of_modelopt(algorithm)[0].write(tmp_path / "source")
+    command = [nybble, "inspect", source, "--json", *CPU, "--max-model-len", "256"]
+    report = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    experts = [part for part in report["parts"] if part["part"] == "routed experts"]
+    assert {part["format"] for part in experts} == {algorithm.lower(), "bf16"}  # the biases
+    sizes = [part["parameters"] for part in experts if part["format"] != "bf16"]
+    assert sizes == [2 * 6 * 3 * 192 * 192]
+
+    rule = ["--module-format", "self_attn=mxfp8"]
+    converted = convert(nybble, source, tmp_path / "converted", *rule)
+    assert answer_bits(serve, converted, *CPU) == answer_bits(serve, source, *CPU, *rule)
+    stacks = {name: data for name, data in tensor_bytes(source).items() if "experts" in name}
+    assert stacks.items() <= tensor_bytes(converted).items()
+    if algorithm == "NVFP4":
+        assert "CSF has no form" in run_convert(nybble, source, tmp_path / "csf", *rule, "--csf")[1]
+
+
+def test_a_stack_has_one_scale_for_its_activations(serve, tmp_path):
+    source = gpt_oss_of_modelopt("NVFP4")[0].write(tmp_path)
+    assert "4 bits in 2 of 2" in serve(source, *FLAGS, "--prefill-activations", 4).log
 
 
 # ---- MiMo ----

@@ -29,18 +29,30 @@ static bool has_scale(const Checkpoint *checkpoint, const char *module, const ch
     return is_there;
 }
 
-/* Gives 0 if the module was not calibrated. compressed-tensors stores the reciprocal. */
-static bool read_scale(Checkpoint *checkpoint, const char *module, float *scale, Error *error)
+/* Gives 0 if the part was not calibrated. compressed-tensors stores the reciprocal, and ModelOpt
+ * one scale for a whole stack of experts. */
+static bool read_scale(Checkpoint *checkpoint, const Weight *weight, PartIndex index, float *scale,
+                       Error *error)
 {
     *scale = checkpoint ? 0 : DUMMY_SCALE;
     if (!checkpoint) {
         return true;
     }
+    ModuleName own = weight_module(weight, index);
+    const char *module = own.text;
     bool divides = has_scale(checkpoint, module, "input_global_scale");
     const char *suffix = divides ? "input_global_scale" : "input_scale";
+    char *of_stack =
+        weight->spec.stacked ? string_format("%s_input_scale", weight->spec.stacked) : NULL;
+    if (of_stack && has_scale(checkpoint, weight->spec.scope, of_stack)) {
+        module = weight->spec.scope;
+        suffix = of_stack;
+    }
     float stored = 0;
-    if (has_scale(checkpoint, module, suffix) &&
-        !checkpoint_read_scale(checkpoint, module, suffix, &stored, error)) {
+    bool ok = !has_scale(checkpoint, module, suffix) ||
+              checkpoint_read_scale(checkpoint, module, suffix, &stored, error);
+    free(of_stack);
+    if (!ok) {
         return error_prefix(error, "--prefill-activations 4");
     }
     if (stored >= LEAST_SCALE && stored <= MOST_SCALE) {
@@ -57,7 +69,7 @@ static bool read_scales(Checkpoint *checkpoint, const Weight *weight, float *sca
     for (int position = 0; *calibrated && position < weight_part_count(weight); position++) {
         PartIndex index = weight_part_at(weight, position);
         float scale = 0;
-        if (!read_scale(checkpoint, weight_module(weight, index).text, &scale, error)) {
+        if (!read_scale(checkpoint, weight, index, &scale, error)) {
             return false;
         }
         scales[index.expert] = MAX(scales[index.expert], scale);

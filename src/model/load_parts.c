@@ -30,8 +30,8 @@ static bool find_in_stack(const Reader *reader, const char *name, const Weight *
     int rows = is_turned ? spec->columns : parts * part_rows;
     int columns = is_turned ? parts * part_rows : spec->columns;
     StoredMatrix stack;
-    if (!checkpoint_find_experts(reader->checkpoint, name, spec->experts, rows, columns, &stack,
-                                 error)) {
+    if (!checkpoint_find_experts(reader->checkpoint, name, spec->experts, rows, columns, is_turned,
+                                 &stack, error)) {
         return false;
     }
     StoredMatrix expert = stored_matrix_slice(&stack, index.expert * rows, rows);

@@ -60,7 +60,7 @@ typedef struct {
     /* Experts may instead be one tensor SCOPE.STACKED, of [experts][all parts' rows][columns]. */
     const char *stacked;
     /* As gpt-oss stacks them: the parts' rows take turns, also in SCOPE.STACKED_bias, and unless
-     * they are in FP4 each expert is transposed. Only such experts may be biased. */
+     * they are in MXFP4 each expert is transposed. Only such experts may be biased. */
     bool woven;
     /* NULL, or the parts may instead be one module SCOPE.FUSED. In block FP8 that is `chunks`
      * chunks, each with its share of every part, and with blocks of its own. */

@@ -10,8 +10,8 @@
 
 /* Scales for quantizing activations and the KV cache. Running those in 16 bits needs none. */
 static const char *const optional_tensors[] = {
-    "*.input_scale", "*.input_global_scale", "*.k_scale", "*.v_scale", "*.kv_scale",
-    "*.q_scale",     "*.prob_scale",
+    "*[._]input_scale", "*.input_global_scale", "*.k_scale", "*.v_scale", "*.kv_scale",
+    "*.q_scale",        "*.prob_scale",
 };
 
 /* In the hub's cache, a file is a link to blobs/HASH. */

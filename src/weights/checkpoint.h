@@ -104,6 +104,9 @@ typedef struct {
     const Tensor *scales; /* NULL unless it has plain block scales */
     CsfScales compressed; /* checkpoint_stream() expands them, and gives their bases */
     ScaleGrid grid;       /* checkpoint_stream() spreads it */
+    /* A byte of nibbles, and a group, lie in one column; or in FP8 an expert has one scale. Such a
+     * matrix is of use only transposed, and is sliced only where a group starts. */
+    bool groups_run_down;
     Transposition
         transposition; /* with one, `stored` has no values, and all else is the source's */
 } StoredMatrix;
@@ -125,9 +128,10 @@ bool checkpoint_find_chunks(Checkpoint *checkpoint, const char *module, int chun
 
 /* Finds the BF16, F16 or F32 tensor `name` of the shape [experts][rows][columns], such as
  * "model.layers.0.mlp.experts.gate_up_proj", as one matrix of experts * rows rows. It may
- * instead be block FP8; or MXFP4 as in gpt-oss, where the rows of gate and up take turns. */
+ * instead be block FP8; or MXFP4 as in gpt-oss, where the rows of gate and up take turns. If
+ * the caller is to transpose each expert, it may also be in ModelOpt's NVFP4 or FP8. */
 bool checkpoint_find_experts(Checkpoint *checkpoint, const char *name, int experts, int rows,
-                             int columns, StoredMatrix *matrix, Error *error);
+                             int columns, bool is_turned, StoredMatrix *matrix, Error *error);
 
 /* Streaming a slice with compressed scales walks the exceptions of the whole, so make few. */
 StoredMatrix stored_matrix_slice(const StoredMatrix *matrix, int first_row, int rows);
@@ -135,7 +139,7 @@ StoredMatrix stored_matrix_slice(const StoredMatrix *matrix, int first_row, int 
 /* The columns start and end where a group of scales does. */
 StoredMatrix stored_matrix_narrow(const StoredMatrix *matrix, Extent columns);
 
-/* That of a quantized matrix is in F32. */
+/* That of a quantized matrix is in F32, unless its groups run down. */
 StoredMatrix stored_matrix_transpose(const StoredMatrix *matrix);
 
 /* Of `count` matrices whose rows take turns, the one at `index`. */

@@ -27,8 +27,9 @@ struct Checkpoint {
 /* Sees whether "model.X" is stored as LANGUAGE_MODEL_PREFIX "X". */
 void checkpoint_notice_nesting(Checkpoint *checkpoint);
 
-/* All of a transposed matrix's kept columns. Free the values, even if this fails. */
-bool transposed_read(Checkpoint *checkpoint, const StoredMatrix *matrix, StoredRows *rows,
+/* All of a transposed matrix's kept columns, in memory. Free the values, which any block scales
+ * follow, even if this fails. */
+bool transposed_read(Checkpoint *checkpoint, const StoredMatrix *matrix, StoredMatrix *turned,
                      Error *error);
 
 /* Counts the tensor as used. NULL if there is none. */
@@ -57,6 +58,9 @@ bool tensor_check_shape(const Tensor *tensor, Shape expected, Error *error);
 /* Refuses a tensor that is not BF16, F16 or F32. The caller checks its shape. */
 bool tensor_view_floats(const Tensor *tensor, int rows, int columns, StoredRows *stored,
                         Error *error);
+
+/* As checkpoint_read_scale(). */
+bool tensor_read_scale(const Tensor *tensor, float *scale, Error *error);
 
 bool tensor_is(const Tensor *tensor, const char *dtype);
 bool tensor_holds_nibbles(const Tensor *tensor);

@@ -185,12 +185,10 @@ const Tensor *checkpoint_take_member(Checkpoint *checkpoint, const char *module,
     return tensor;
 }
 
-bool checkpoint_read_scale(Checkpoint *checkpoint, const char *module, const char *suffix,
-                           float *scale, Error *error)
+bool tensor_read_scale(const Tensor *tensor, float *scale, Error *error)
 {
     StoredRows stored;
-    const Tensor *tensor = checkpoint_take_member(checkpoint, module, suffix, error);
-    if (!tensor || !tensor_view_floats(tensor, 1, 1, &stored, error)) {
+    if (!tensor_view_floats(tensor, 1, 1, &stored, error)) {
         return false;
     }
     bool is_single = tensor->bytes == format_value_bytes(stored.format, 1);
@@ -201,4 +199,11 @@ bool checkpoint_read_scale(Checkpoint *checkpoint, const char *module, const cha
                          tensor->file, tensor->name);
     }
     return true;
+}
+
+bool checkpoint_read_scale(Checkpoint *checkpoint, const char *module, const char *suffix,
+                           float *scale, Error *error)
+{
+    const Tensor *tensor = checkpoint_take_member(checkpoint, module, suffix, error);
+    return tensor && tensor_read_scale(tensor, scale, error);
 }

@@ -3,6 +3,7 @@
  *                    values         scales
  *     transformers   NAME           NAME_scale_inv, in block FP8
  *     gpt-oss        NAME_blocks    NAME_scales
+ *     ModelOpt       NAME           NAME_weight_scale, and in NVFP4 one NAME_weight_scale_2
  */
 #include <limits.h>
 #include <stdlib.h>
@@ -25,16 +26,23 @@ static const Tensor *take_suffixed(Checkpoint *checkpoint, const char *name, con
     return tensor;
 }
 
+static bool has_suffixed(const Checkpoint *checkpoint, const char *name, const char *suffix)
+{
+    char *whole = string_format("%s%s", name, suffix);
+    bool is_there = checkpoint_has(checkpoint, whole);
+    free(whole);
+    return is_there;
+}
+
 /* An index into stacked_suffixes, or -1. */
 static int stacked_spelling(const Checkpoint *checkpoint, const char *name)
 {
-    int found = -1;
-    for (size_t i = 0; found < 0 && i < COUNT_OF(stacked_suffixes); i++) {
-        char *whole = string_format("%s%s", name, stacked_suffixes[i].values);
-        found = checkpoint_has(checkpoint, whole) ? (int)i : -1;
-        free(whole);
+    for (size_t i = 0; i < COUNT_OF(stacked_suffixes); i++) {
+        if (has_suffixed(checkpoint, name, stacked_suffixes[i].values)) {
+            return (int)i;
+        }
     }
-    return found;
+    return -1;
 }
 
 bool checkpoint_has_experts(const Checkpoint *checkpoint, const char *name)
@@ -75,8 +83,59 @@ static bool view_stacked_fp8(const Tensor *scales, int experts, StoredMatrix *ma
            fp8_find_grid(scales, experts, rows, columns, &matrix->grid, error);
 }
 
+/* Likewise. ModelOpt packs each expert as any matrix, and then transposes the bytes. */
+static bool view_turned_nvfp4(Checkpoint *checkpoint, const char *name, const Tensor *scales,
+                              int experts, StoredMatrix *matrix, Error *error)
+{
+    StoredRows *stored = &matrix->stored;
+    stored->format = FORMAT_NVFP4;
+    stored->scales = scales->data;
+    matrix->scales = scales;
+    int rows = stored->rows / experts;
+    int groups = rows / format_group(FORMAT_NVFP4);
+    const Tensor *global = take_suffixed(checkpoint, name, "_weight_scale_2", error);
+    return global && tensor_read_scale(global, &stored->global_scale, error) &&
+           tensor_check_shape(matrix->values, (Shape){3, {experts, rows / 2, stored->columns}},
+                              error) &&
+           tensor_check_shape(scales, (Shape){3, {experts, groups, stored->columns}}, error);
+}
+
+/* Likewise, with one scale for the stack or one for each expert. */
+static bool view_turned_fp8(const Tensor *scales, int experts, StoredMatrix *matrix, Error *error)
+{
+    if (scales->shape.rank > 0) {
+        return view_stacked_fp8(scales, experts, matrix, error);
+    }
+    StoredRows *stored = &matrix->stored;
+    stored->format = FORMAT_FP8;
+    Shape shape = {3, {experts, stored->rows / experts, stored->columns}};
+    return tensor_check_shape(matrix->values, shape, error) &&
+           fp8_find_grid(scales, 0, stored->rows, stored->columns, &matrix->grid, error);
+}
+
+/* In its other formats ModelOpt groups weights of several outputs, which no kernel can take. */
+static bool view_modelopt(Checkpoint *checkpoint, const char *name, int experts,
+                          StoredMatrix *matrix, Error *error)
+{
+    const Tensor *scales = take_suffixed(checkpoint, name, "_weight_scale", error);
+    matrix->groups_run_down = true;
+    if (tensor_holds_nibbles(matrix->values) && tensor_is(scales, "F8_E4M3")) {
+        return view_turned_nvfp4(checkpoint, name, scales, experts, matrix, error);
+    }
+    const Shape *shape = &scales->shape;
+    bool is_whole = shape->rank == 0 || (shape->rank == 1 && shape->sizes[0] == experts);
+    if (tensor_is(matrix->values, "F8_E4M3") && is_whole) {
+        return view_turned_fp8(scales, experts, matrix, error);
+    }
+    return error_set(error, ERROR_INVALID,
+                     "%s: tensor %s scales stacked experts as ModelOpt does in MXFP4, MXFP8 or "
+                     "block FP8, which is not supported: use its NVFP4 or FP8 export, or the "
+                     "model as it was published",
+                     scales->file, scales->name);
+}
+
 bool checkpoint_find_experts(Checkpoint *checkpoint, const char *name, int experts, int rows,
-                             int columns, StoredMatrix *matrix, Error *error)
+                             int columns, bool is_turned, StoredMatrix *matrix, Error *error)
 {
     if ((int64_t)experts * rows > INT_MAX) {
         return error_set(error, ERROR_INVALID, "%s would have more than %d rows", name, INT_MAX);
@@ -88,6 +147,9 @@ bool checkpoint_find_experts(Checkpoint *checkpoint, const char *name, int exper
         return false;
     }
     *matrix = stored_matrix_of(values, experts * rows, columns);
+    if (is_turned && has_suffixed(checkpoint, name, "_weight_scale")) {
+        return view_modelopt(checkpoint, name, experts, matrix, error);
+    }
     if (spelling < 0 && tensor_is(values, "F8_E4M3")) {
         const Tensor *scales = take_suffixed(checkpoint, name, "_scale_inv", error);
         return scales && view_stacked_fp8(scales, experts, matrix, error);

@@ -209,8 +209,8 @@ bool checkpoint_measure(Checkpoint *checkpoint, const StoredMatrix *matrix, floa
 {
     if (stored_matrix_is_transposed(matrix)) {
         uint64_t streamed = checkpoint->streamed_bytes;
-        StoredMatrix turned = {.name = matrix->name};
-        bool ok = transposed_read(checkpoint, matrix, &turned.stored, error) &&
+        StoredMatrix turned;
+        bool ok = transposed_read(checkpoint, matrix, &turned, error) &&
                   inspect(checkpoint, &turned, largest, error);
         free((void *)turned.stored.values);
         checkpoint->streamed_bytes = streamed;
@@ -321,8 +321,8 @@ static bool expand_scales(Checkpoint *checkpoint, const CsfScales *csf, int rows
 static bool stream_transposed(Checkpoint *checkpoint, const StoredMatrix *matrix,
                               const RowSink *sink, Error *error)
 {
-    StoredMatrix turned = {.name = matrix->name};
-    bool ok = transposed_read(checkpoint, matrix, &turned.stored, error);
+    StoredMatrix turned;
+    bool ok = transposed_read(checkpoint, matrix, &turned, error);
     for (int row = 0; ok && row < turned.stored.rows;) {
         StoredMatrix piece = piece_at(&turned, row);
         ok = send_piece(checkpoint, &piece, row, sink, error);

@@ -15,11 +15,12 @@ StoredMatrix stored_matrix_transpose(const StoredMatrix *matrix)
     const StoredRows *source = &matrix->stored;
     StoredMatrix turned = *matrix;
     turned.transposition = (Transposition){.source = *source, .step = 1};
+    bool widens = format_is_quantized(source->format) && !matrix->groups_run_down;
     turned.stored = (StoredRows){
-        .format = format_is_quantized(source->format) ? FORMAT_F32 : source->format,
+        .format = widens ? FORMAT_F32 : source->format,
         .rows = source->columns,
         .columns = source->rows,
-        .global_scale = 1,
+        .global_scale = widens ? 1 : source->global_scale,
     };
     return turned;
 }
@@ -54,7 +55,56 @@ static bool turn_piece(void *context, int first_row, const StoredRows *piece, Er
     return true;
 }
 
-bool transposed_read(Checkpoint *checkpoint, const StoredMatrix *matrix, StoredRows *rows,
+/* `from` has `lines` lines, each with a byte for every column of the source. They become that many
+ * neighbours in each row of `to`. */
+static void turn_bytes(const Turning *turning, const uint8_t *from, size_t lines, uint8_t *to,
+                       size_t row_bytes)
+{
+    size_t line_bytes = turning->from.source.columns;
+    for (size_t tile = 0; tile < lines; tile += TILE_ROWS) {
+        size_t end = MIN(tile + TILE_ROWS, lines);
+        for (int row = 0; row < turning->to.rows; row++) {
+            int column = turning->from.first_column + row * turning->from.step;
+            for (size_t line = tile; line < end; line++) {
+                to[row * row_bytes + line] = from[line * line_bytes + column];
+            }
+        }
+    }
+}
+
+/* For a source whose groups run down. */
+static bool turn_quantized_piece(void *context, int first_row, const StoredRows *piece,
+                                 Error *error)
+{
+    (void)error;
+    const Turning *turning = context;
+    const StoredRows *to = &turning->to;
+    Format format = to->format;
+    turn_bytes(turning, piece->values, format_value_bytes(format, piece->rows),
+               (uint8_t *)to->values + format_value_bytes(format, first_row),
+               format_value_bytes(format, to->columns));
+    if (to->scales) {
+        turn_bytes(turning, piece->scales, format_scale_bytes(format, piece->rows),
+                   (uint8_t *)to->scales + format_scale_bytes(format, first_row),
+                   format_scale_bytes(format, to->columns));
+    }
+    return true;
+}
+
+/* Gives every weight of `rows` the one scale of the source's expert. */
+static ScaleGrid turn_grid(const ScaleGrid *source, const StoredRows *rows)
+{
+    return (ScaleGrid){
+        .tensor = source->tensor,
+        .block_rows = rows->rows,
+        .block_columns = rows->columns,
+        .stack_rows = rows->rows,
+        .first_row = source->first_row / source->stack_rows * rows->rows,
+        .columns = rows->columns,
+    };
+}
+
+bool transposed_read(Checkpoint *checkpoint, const StoredMatrix *matrix, StoredMatrix *turned,
                      Error *error)
 {
     StoredMatrix source = *matrix;
@@ -65,12 +115,21 @@ bool transposed_read(Checkpoint *checkpoint, const StoredMatrix *matrix, StoredR
         source =
             stored_matrix_slice(&source, matrix->kept_columns.first, matrix->kept_columns.count);
     }
-    *rows = matrix->stored;
+    *turned =
+        (StoredMatrix){.name = matrix->name, .values = matrix->values, .stored = matrix->stored};
+    StoredRows *rows = &turned->stored;
     rows->columns = source.stored.rows;
-    rows->values = memory_new(rows->rows, format_value_bytes(rows->format, rows->columns));
+    size_t value_bytes = format_value_bytes(rows->format, (size_t)rows->rows * rows->columns);
+    size_t scale_bytes = format_is_fp4(rows->format) ? stored_scale_bytes(rows) : 0;
+    uint8_t *memory = memory_new(value_bytes + scale_bytes, 1);
+    rows->values = memory;
+    rows->scales = scale_bytes > 0 ? memory + value_bytes : NULL;
+    if (rows->format == FORMAT_FP8) {
+        turned->grid = turn_grid(&source.grid, rows);
+    }
     RowSink sink = {
         .format = source.stored.format,
-        .write = turn_piece,
+        .write = matrix->groups_run_down ? turn_quantized_piece : turn_piece,
         .context = &(Turning){matrix->transposition, *rows},
     };
     return checkpoint_stream(checkpoint, &source, &sink, error);

@@ -262,10 +262,11 @@ static void slices_fused_experts(void **state)
     open_single(fixture);
     StoredMatrix all;
     Error *error = &fixture->error;
-    assert_refused(fixture,
-                   checkpoint_find_experts(fixture->checkpoint, "experts", 2, 16, 2, &all, error),
-                   "[2, 2, 16], but config.json implies [2, 16, 2]");
-    assert_ok(checkpoint_find_experts(fixture->checkpoint, "experts", 2, 2, 16, &all, error),
+    assert_refused(
+        fixture,
+        checkpoint_find_experts(fixture->checkpoint, "experts", 2, 16, 2, false, &all, error),
+        "[2, 2, 16], but config.json implies [2, 16, 2]");
+    assert_ok(checkpoint_find_experts(fixture->checkpoint, "experts", 2, 2, 16, false, &all, error),
               *error);
     assert_refused(fixture, stream(fixture, &all, FORMAT_F32), "not finite");
     assert_refused(fixture, stream(fixture, &all, FORMAT_NVFP4), "not finite");

@@ -254,13 +254,18 @@ void describe_for_modelopt(const Plan *plan, Json *settings)
     for (const Item *item = plan->items; item < plan->items + plan->count; item++) {
         char *module = module_with(item, "weight_scale_2");
         char *fp8_module = is_fp8(item) ? module_with(item, "weight") : NULL;
+        bool is_quantized = is_fp8(item) || strcmp(item->tensor->dtype, "U8") == 0;
+        char *stack = is_quantized ? module_with(item, "gate_up_proj") : NULL;
         if (begins_weight(item)) {
             add_weight(plan, item->weight, whole, layers);
+        } else if (whole && stack) {
+            add_layer(layers, stack, whole, is_fp8(item) ? FORMAT_FP8 : FORMAT_NVFP4);
         } else if (whole && module && module_is_not_run(module)) {
             add_layer(layers, module, whole, FORMAT_NVFP4);
         } else if (whole && fp8_module && !strcasestr(whole, "FP4")) {
             add_layer(layers, fp8_module, whole, FORMAT_FP8);
         }
+        free(stack);
         free(fp8_module);
         free(module);
     }

@@ -25,6 +25,13 @@ static bool is_stacked(const StoredMatrix *source)
     return source->values->shape.rank > 2;
 }
 
+/* A stack in NVFP4 is ModelOpt's, and so is the dialect that is written around it. */
+static bool stays_stacked(const Plan *plan, const StoredMatrix *source)
+{
+    return is_stacked(source) &&
+           (plan->dialect == RECIPE_NONE || source->stored.format == FORMAT_NVFP4);
+}
+
 static const Weight *first_weight(const Plan *plan)
 {
     return plan->reader->load->blueprint->parameters.weights;
@@ -101,8 +108,8 @@ typedef struct {
     bool has_stored_fp4;
     bool has_fp4_experts;
     bool has_nvfp4_experts;
-    bool has_fp8; /* in FORMAT_FP8 */
-    const Tensor *stacked_fp4;
+    bool has_fp8;             /* in FORMAT_FP8 */
+    StoredMatrix stacked_fp4; /* with no values if there is none */
 } Survey;
 
 static Survey survey(Plan *plan)
@@ -122,7 +129,7 @@ static Survey survey(Plan *plan)
             found.has_fp4_experts |=
                 weight->spec.experts > 0 && format_is_fp4(weight->shape.format);
             if (format_is_fp4(stored) && is_stacked(&source)) {
-                found.stacked_fp4 = source.values;
+                found.stacked_fp4 = source;
             }
             plan->had_streams |= source.compressed.codec != CSF_NONE;
         }
@@ -149,11 +156,11 @@ static bool check_compressible(const Plan *plan, const Survey *found, Error *err
                                ? "add --quantization nvfp4 or mxfp4"
                                : "leave the flag out for a dense model");
     }
-    if (found->stacked_fp4 && !found->quantizes) {
+    if (found->stacked_fp4.values && stays_stacked(plan, &found->stacked_fp4)) {
         return error_field(error, "csf",
                            "CSF has no form for experts that are stacked, as in tensor %s: leave "
                            "--csf out",
-                           found->stacked_fp4->name);
+                           found->stacked_fp4.name);
     }
     for (const Weight *weight = first_weight(plan); weight; weight = weight->next) {
         const MatrixShape *shape = &weight->shape;
@@ -249,8 +256,8 @@ static void add_items(Plan *plan)
             continue;
         }
         StoredMatrix first = source_of(plan, weight, (PartIndex){0});
-        bool stays_stacked = plan->dialect == RECIPE_NONE && is_stacked(&first);
-        for (int expert = 0; !stays_stacked && expert < weight->shape.experts; expert++) {
+        for (int expert = 0; !stays_stacked(plan, &first) && expert < weight->shape.experts;
+             expert++) {
             add_expert(plan, weight, expert, replaced);
         }
     }

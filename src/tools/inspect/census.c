@@ -98,7 +98,8 @@ static void add_line(Census *census, CensusLine line)
 
 /* The tensors of a quantized module differ only in how their names end. One has the values. */
 static const char *const VALUE_ENDINGS[] = {
-    ".weight", ".weight_packed", ".qweight", "_blocks", ".blocks", "", /* as stacked FP8 has none */
+    ".weight", ".weight_packed", ".qweight",
+    "_blocks", ".blocks",        "", /* as a stack may have none */
 };
 
 /* The others. The scales of blocks come first, to tell formats apart by. */
@@ -109,7 +110,10 @@ static const char *const COMPANION_ENDINGS[] = {
     ".scales",
     ".weight_scale_inv",
     "_scale_inv",
+    "_weight_scale",
     ".weight_scale_2",
+    "_weight_scale_2",
+    "_input_scale",
     ".weight_global_scale",
     ".input_scale",
     ".input_global_scale",
