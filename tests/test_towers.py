@@ -11,6 +11,7 @@ from fnmatch import fnmatch
 import numpy as np
 import pytest
 
+from support import fp4, fp8
 from support.oracle import (
     TIGHT,
     check_tightly,
@@ -145,6 +146,51 @@ def test_a_tower_in_mxfp8_stays_near(build_dir, tower_model, pictures, family, d
     assert 0 < errors.mean() < changes.mean() / 3
 
 
+def with_quantized_tower(model, folder, dialect, scope):
+    """All its linear modules, and an oracle with their values. It is stored under `scope`."""
+    shutil.copytree(model.parent, folder)
+    tower = {name: tensor for name, tensor in read_tensors(model).items() if SCOPE in name}
+    values = {name: Tensor("F32", tensor.floats()) for name, tensor in tower.items()}
+    names = [name for name in values if values[name].data.ndim == 2 and "pos_embed" not in name]
+    if dialect == "nvfp4":
+        stored, values = fp4.modelopt_checkpoint(values, names)
+    else:
+        stored = dict(values)
+        whole = [name for name in names if dialect != "mxfp8" or "attn" in name]
+        fp8.with_fp8(stored, values, whole, fp8.DIALECTS[dialect])
+    stored = {name.replace(SCOPE, scope): tensor for name, tensor in stored.items()}
+    for name, new in {"model": stored, "oracle": values}.items():
+        config = json.loads((folder / name / "config.json").read_text())
+        text = read_tensors(model.parent / name).items()
+        write_model(folder / name, config, {k: v for k, v in text if k not in tower} | new)
+    return folder / "model"
+
+
+@pytest.mark.parametrize(
+    ("family", "dialect", "scope"),
+    [
+        ("qwen3_5_moe", "compressed", SCOPE),
+        ("qwen3_5_moe", "nvfp4", "visual"),
+        ("qwen4_exp", "mxfp8", SCOPE),
+        ("glm5_next", "block", SCOPE),
+        ("glm5_next", "nvfp4", SCOPE),
+    ],
+)
+def test_a_tower_that_is_stored_quantized(
+    build_dir, tower_model, pictures, tmp_path, family, dialect, scope, device
+):
+    model = with_quantized_tower(tower_model(family), tmp_path / "new", dialect, scope)
+    chat = converse(model, 9, pictures(203, 166), 20)
+    oracle = SeeingOracle(load_seeing_oracle(model), chat)
+    request = [chat.request(20, scores=True)]
+    if device == "cpu":
+        [answer] = see(build_dir, model, request, device=device, dtype="float32")
+        check_tightly(oracle, scored(chat, answer))
+    else:
+        [answer] = see(build_dir, model, request, device=device)
+        check_within_rounding(oracle, scored(chat, answer), to_bf16)
+
+
 # ---- The same bits ----
 
 
@@ -248,6 +294,7 @@ def change_tensors(tensors):
     return spoil
 
 
+PADDED = f"{SCOPE}.blocks.0.mlp.linear_fc2"
 FAULTS = {
     "no preprocessor_config.json": lambda folder: (folder / "preprocessor_config.json").unlink(),
     "not those of the image processor": change_file(
@@ -257,9 +304,18 @@ FAULTS = {
         "config.json", lambda config: config["vision_config"].update(deepstack_visual_indexes=[0])
     ),
     "is U8, but must be": change_tensors(
+        {f"{SCOPE}.patch_embed.proj.weight": Tensor("U8", np.zeros((64, 32), np.uint8))}
+    ),
+    "proj.weight_scale is missing": change_tensors(
         {f"{SCOPE}.blocks.1.attn.proj.weight": Tensor("U8", np.zeros((64, 32), np.uint8))}
     ),
-    "is unexpected": change_tensors({f"{SCOPE}.more.weight": Tensor.of(np.ones(2), "F32")}),
+    "fc2.weight has a value that is not finite": change_tensors(
+        {
+            f"{PADDED}.weight": Tensor("F8_E4M3", np.full((64, 144), 0x7F, np.uint8)),
+            f"{PADDED}.weight_scale": Tensor.of(np.ones(1), "F32"),
+        }
+    ),
+    "unexpected tensor": change_tensors({f"{SCOPE}.more.weight": Tensor.of(np.ones(2), "F32")}),
     "not finite": change_tensors(
         {f"{SCOPE}.blocks.0.attn.proj.weight": Tensor.of(np.full((64, 64), np.inf), "F32")}
     ),

@@ -82,10 +82,10 @@ bool checkpoint_read_scale(Checkpoint *checkpoint, const char *module, const cha
 bool checkpoint_read_integers(Checkpoint *checkpoint, const char *name, int count, int64_t *values,
                               Error *error);
 
-/* Views a BF16, F16 or F32 tensor as `rows` by `columns`, where its shape is [rows] and then any
- * sizes with that product. It does not look at the values, nor count as using them. */
-bool tensor_view_flat(const Tensor *tensor, int rows, int columns, StoredRows *stored,
-                      Error *error);
+/* Views the BF16, F16 or F32 tensor `name` as `rows` by `columns`, where its shape is [rows] and
+ * then any sizes with that product. It does not look at the values. */
+bool checkpoint_view_flat(Checkpoint *checkpoint, const char *name, int rows, int columns,
+                          StoredRows *stored, Error *error);
 
 /* Row i of a transposed matrix is column first_column + i * step of its source. */
 typedef struct {
@@ -126,6 +126,11 @@ bool checkpoint_find_matrix(Checkpoint *checkpoint, const char *module, int rows
 bool checkpoint_find_chunks(Checkpoint *checkpoint, const char *module, int chunks, int rows,
                             int columns, StoredMatrix *matrix, Error *error);
 
+/* Likewise for one that in FP8 may end within a tile of columns. If it does, it cannot be streamed,
+ * but only widened. */
+bool checkpoint_find_ragged(Checkpoint *checkpoint, const char *module, int rows, int columns,
+                            StoredMatrix *matrix, Error *error);
+
 /* Finds the BF16, F16 or F32 tensor `name` of the shape [experts][rows][columns], such as
  * "model.layers.0.mlp.experts.gate_up_proj", as one matrix of experts * rows rows. It may
  * instead be block FP8; or MXFP4 as in gpt-oss, where the rows of gate and up take turns. If
@@ -165,6 +170,10 @@ typedef struct {
  * several threads may call it at once. */
 bool checkpoint_stream(Checkpoint *checkpoint, const StoredMatrix *matrix, const RowSink *sink,
                        Error *error);
+
+/* Dequantizes a whole matrix to BF16 or F32, with the same checks. */
+bool checkpoint_widen(Checkpoint *checkpoint, const StoredMatrix *matrix, Format format,
+                      void *values, Error *error);
 
 /* Hands over a tensor's bytes as they are, likewise in pieces. */
 typedef bool ByteSink(void *context, const void *bytes, size_t size, Error *error);

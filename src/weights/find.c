@@ -75,8 +75,13 @@ bool tensor_view_floats(const Tensor *tensor, int rows, int columns, StoredRows 
                      tensor->file, tensor->name, tensor->dtype);
 }
 
-bool tensor_view_flat(const Tensor *tensor, int rows, int columns, StoredRows *stored, Error *error)
+bool checkpoint_view_flat(Checkpoint *checkpoint, const char *name, int rows, int columns,
+                          StoredRows *stored, Error *error)
 {
+    const Tensor *tensor = checkpoint_take(checkpoint, name, error);
+    if (!tensor) {
+        return false;
+    }
     if (!tensor_view_floats(tensor, rows, columns, stored, error)) {
         return error_set(error, ERROR_INVALID, "%s: tensor %s is %s, but must be BF16, F16 or F32",
                          tensor->file, tensor->name, tensor->dtype);

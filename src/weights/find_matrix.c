@@ -194,7 +194,7 @@ static bool view_fp8(Checkpoint *checkpoint, const char *module, Members members
     suffix = has_member(members, "weight_scale_inv") ? "weight_scale_inv" : suffix;
     const Tensor *scales = checkpoint_take_member(checkpoint, module, suffix, error);
     stored->format = FORMAT_FP8;
-    if (!scales || !stored_matrix_check_columns(matrix, error) ||
+    if (!scales ||
         !tensor_check_shape(matrix->values, (Shape){2, {stored->rows, stored->columns}}, error)) {
         return false;
     }
@@ -208,7 +208,7 @@ static bool view_fp8(Checkpoint *checkpoint, const char *module, Members members
     stored->format = FORMAT_MXFP8;
     stored->scales = scales->data;
     matrix->scales = scales;
-    return true;
+    return stored_matrix_check_columns(matrix, error);
 }
 
 StoredMatrix stored_matrix_of(const Tensor *values, int rows, int columns)
@@ -226,14 +226,9 @@ bool checkpoint_has_matrix(const Checkpoint *checkpoint, const char *module)
     return has_member(members, "weight") || has_member(members, "weight_packed");
 }
 
-bool checkpoint_find_matrix(Checkpoint *checkpoint, const char *module, int rows, int columns,
-                            StoredMatrix *matrix, Error *error)
-{
-    return checkpoint_find_chunks(checkpoint, module, 1, rows, columns, matrix, error);
-}
-
-bool checkpoint_find_chunks(Checkpoint *checkpoint, const char *module, int chunks, int rows,
-                            int columns, StoredMatrix *matrix, Error *error)
+/* In FORMAT_FP8 it may have any number of columns. */
+static bool find_module(Checkpoint *checkpoint, const char *module, int chunks, int rows,
+                        int columns, StoredMatrix *matrix, Error *error)
 {
     rows *= chunks;
     Members members = checkpoint_members(checkpoint, module);
@@ -261,4 +256,23 @@ bool checkpoint_find_chunks(Checkpoint *checkpoint, const char *module, int chun
     }
     return tensor_view_floats(values, rows, columns, &matrix->stored, error) &&
            tensor_check_shape(values, (Shape){2, {rows, columns}}, error);
+}
+
+bool checkpoint_find_chunks(Checkpoint *checkpoint, const char *module, int chunks, int rows,
+                            int columns, StoredMatrix *matrix, Error *error)
+{
+    return find_module(checkpoint, module, chunks, rows, columns, matrix, error) &&
+           (matrix->stored.format != FORMAT_FP8 || stored_matrix_check_columns(matrix, error));
+}
+
+bool checkpoint_find_matrix(Checkpoint *checkpoint, const char *module, int rows, int columns,
+                            StoredMatrix *matrix, Error *error)
+{
+    return checkpoint_find_chunks(checkpoint, module, 1, rows, columns, matrix, error);
+}
+
+bool checkpoint_find_ragged(Checkpoint *checkpoint, const char *module, int rows, int columns,
+                            StoredMatrix *matrix, Error *error)
+{
+    return find_module(checkpoint, module, 1, rows, columns, matrix, error);
 }

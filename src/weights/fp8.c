@@ -1,5 +1,8 @@
 #include "weights/fp8.h"
 
+#include <math.h>
+#include <stdlib.h>
+
 #include "base/memory.h"
 #include "weights/checkpoint_internal.h"
 #include "weights/recipe.h"
@@ -102,7 +105,7 @@ static StoredRows scales_of_row(const ScaleGrid *grid, int row, bool *is_e8m0)
 }
 
 /* The scale of the row at every FP8_TILE_COLUMNS columns, of which there are `count`. */
-static bool read_scales(const ScaleGrid *grid, int row, float *values, int count)
+static bool read_scales(const ScaleGrid *grid, int row, float *values, int count, Error *error)
 {
     bool is_e8m0;
     StoredRows scales = scales_of_row(grid, row, &is_e8m0);
@@ -113,7 +116,9 @@ static bool read_scales(const ScaleGrid *grid, int row, float *values, int count
                             : stored_element(&scales, 0, block);
         are_good &= values[i] >= 0 && values[i] <= FP8_LARGEST_SCALE;
     }
-    return are_good;
+    return are_good || error_set(error, ERROR_INVALID,
+                                 "%s: tensor %s has a scale that is negative, far too large or NaN",
+                                 grid->tensor->file, grid->tensor->name);
 }
 
 bool fp8_spread_scales(const ScaleGrid *grid, StoredRows *stored, float **memory, Error *error)
@@ -137,13 +142,27 @@ bool fp8_spread_scales(const ScaleGrid *grid, StoredRows *stored, float **memory
                              grid->tensor->file, grid->tensor->name, grid->first_row);
         }
         float *to = scales + (by_row ? tiles + row : (size_t)row / FP8_TILE_ROWS * across);
-        if (!read_scales(grid, row, to, by_row ? 1 : across)) {
-            return error_set(error, ERROR_INVALID,
-                             "%s: tensor %s has a scale that is negative, far too large or NaN",
-                             grid->tensor->file, grid->tensor->name);
+        if (!read_scales(grid, row, to, by_row ? 1 : across, error)) {
+            return false;
         }
     }
     return true;
+}
+
+bool fp8_widen_row(const ScaleGrid *grid, const StoredRows *stored, int row, float *values,
+                   Error *error)
+{
+    int across = DIVIDE_UP(stored->columns, FP8_TILE_COLUMNS);
+    float *scales = memory_new(across, sizeof *scales);
+    bool ok = read_scales(grid, row, scales, across, error);
+    const uint8_t *bytes = (const uint8_t *)stored->values + (size_t)row * stored->columns;
+    for (int i = 0; i < stored->columns; i++) {
+        values[i] = (bytes[i] & E4M3_NAN) == E4M3_NAN
+                        ? NAN
+                        : signed_e4m3_to_float(bytes[i]) * scales[i / FP8_TILE_COLUMNS];
+    }
+    free(scales);
+    return ok;
 }
 
 bool fp8_has_nan(const StoredRows *stored)

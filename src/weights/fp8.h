@@ -36,5 +36,9 @@ bool fp8_find_chunked_grid(const Tensor *scales, int chunks, int rows, int colum
 /* Gives `stored` its scales. They lie in `*memory`, which the caller frees even if this fails. */
 bool fp8_spread_scales(const ScaleGrid *grid, StoredRows *stored, float **memory, Error *error);
 
+/* One row of a matrix with any number of columns, with its scales applied. A NaN stays one. */
+bool fp8_widen_row(const ScaleGrid *grid, const StoredRows *stored, int row, float *values,
+                   Error *error);
+
 /* Takes either FP8 format. */
 bool fp8_has_nan(const StoredRows *stored);

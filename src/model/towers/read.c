@@ -1,5 +1,5 @@
-/* Reads a tower from its model's checkpoint, where it has 16 or 32 bits. Its matrices differ from
- * their tensors: they are padded, and some are stored as convolutions. */
+/* Reads a tower from its model's checkpoint. Its matrices differ from their tensors: some are
+ * padded, and some are stored as convolutions. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -13,47 +13,20 @@ enum {
     MOST_PARTS = 2, /* a gate and an up */
 };
 
+/* A tower lies beside a nested language model, and some checkpoints have it at the top. */
+static const Spelling SPELLINGS[] = {
+    {".language_model.visual.", ".visual."},
+    {"." TOWER_SCOPE ".", ".visual."},
+    {0},
+};
+
 typedef struct {
     const Load *load;
-    const TensorList *tensors;
-    bool *used;       /* one for each of those */
+    Checkpoint *checkpoint;
     ThreadPool *pool; /* for quantizing */
 } TowerReader;
 
 /* ---- Tensors ---- */
-
-/* What follows the tower's scope, which some checkpoints spell "visual". NULL for another part's.
- */
-static const char *name_in_tower(const char *name)
-{
-    static const char scope[] = "visual.";
-    name += strncmp(name, MODEL_PREFIX, strlen(MODEL_PREFIX)) == 0 ? strlen(MODEL_PREFIX) : 0;
-    return strncmp(name, scope, strlen(scope)) == 0 ? name + strlen(scope) : NULL;
-}
-
-static int compare_names(const void *name, const void *tensor)
-{
-    return strcmp(name, ((const Tensor *)tensor)->name);
-}
-
-static const Tensor *find_tensor(const TowerReader *reader, const char *name)
-{
-    const TensorList *tensors = reader->tensors;
-    return bsearch(name, tensors->items, tensors->count, sizeof(Tensor), compare_names);
-}
-
-static bool view(const TowerReader *reader, const char *name, int rows, int columns,
-                 StoredRows *stored, Error *error)
-{
-    const Tensor *tensor = find_tensor(reader, name);
-    tensor = tensor ? tensor : find_tensor(reader, name + strlen(MODEL_PREFIX));
-    if (!tensor) {
-        error_set(error, ERROR_INVALID, "tensor %s is missing", name);
-        return false;
-    }
-    reader->used[tensor - reader->tensors->items] = true;
-    return tensor_view_flat(tensor, rows, columns, stored, error);
-}
 
 static bool refuse_infinite(const char *name, Error *error)
 {
@@ -64,24 +37,13 @@ static bool read_floats(const TowerReader *reader, const char *name, int lines, 
                         float *values, Error *error)
 {
     StoredRows stored;
-    if (!view(reader, name, lines, width, &stored, error)) {
+    if (!checkpoint_view_flat(reader->checkpoint, name, lines, width, &stored, error)) {
         return false;
     }
     for (int i = 0; i < lines * width; i++) {
         values[i] = stored_element(&stored, i / width, i % width);
         if (!isfinite(values[i])) {
             return refuse_infinite(name, error);
-        }
-    }
-    return true;
-}
-
-static bool check_all_used(const TowerReader *reader, Error *error)
-{
-    for (size_t i = 0; i < reader->tensors->count; i++) {
-        const char *name = reader->tensors->items[i].name;
-        if (!reader->used[i] && name_in_tower(name) && !strstr(name, "inv_freq")) {
-            return error_set(error, ERROR_INVALID, "tensor %s is unexpected", name);
         }
     }
     return true;
@@ -165,8 +127,9 @@ static bool write_piece(const TowerReader *reader, const Weight *weight, MatrixP
     return ok;
 }
 
-static bool write_part(const TowerReader *reader, const Weight *weight, int part,
-                       const StoredRows *stored, Error *error)
+/* `stored` has 16 or 32 bits. */
+static bool write_floats(const TowerReader *reader, const Weight *weight, int part,
+                         const StoredRows *stored, Error *error)
 {
     float largest = quantize_largest(stored);
     if (!isfinite(largest)) {
@@ -183,22 +146,99 @@ static bool write_part(const TowerReader *reader, const Weight *weight, int part
     return true;
 }
 
+static bool write_widened(const TowerReader *reader, const Weight *weight, int part,
+                          const StoredMatrix *matrix, Error *error)
+{
+    StoredRows wide = {
+        .format = weight->shape.format,
+        .rows = matrix->stored.rows,
+        .columns = matrix->stored.columns,
+        .global_scale = 1,
+    };
+    void *values = memory_new(wide.rows, format_value_bytes(wide.format, wide.columns));
+    wide.values = values;
+    bool ok = checkpoint_widen(reader->checkpoint, matrix, wide.format, values, error) &&
+              write_floats(reader, weight, part, &wide, error);
+    free(values);
+    return ok;
+}
+
+typedef struct {
+    Device *device;
+    const Weight *weight;
+    int part;
+} Destination;
+
+static bool write_as_stored(void *context, int first_row, const StoredRows *rows, Error *error)
+{
+    const Destination *to = context;
+    MatrixPiece piece = {0, to->part, first_row, *rows};
+    return to->device->methods->matrix_write(to->device, to->weight->matrix, &piece, error);
+}
+
+static bool write_part(const TowerReader *reader, const Weight *weight, int part,
+                       const StoredMatrix *matrix, Error *error)
+{
+    if (!format_is_quantized(matrix->stored.format)) {
+        return write_floats(reader, weight, part, &matrix->stored, error);
+    }
+    if (!format_is_quantized(weight->shape.format)) {
+        return write_widened(reader, weight, part, matrix, error);
+    }
+    RowSink sink = {
+        .format = weight->shape.format,
+        .write = write_as_stored,
+        .context = &(Destination){reader->load->device, weight, part},
+    };
+    return checkpoint_stream(reader->checkpoint, matrix, &sink, error);
+}
+
+static bool find_part(const TowerReader *reader, const Weight *weight, int part,
+                      StoredMatrix *matrix, Error *error)
+{
+    const Tower *tower = reader->load->tower;
+    ModuleName module = weight_module(weight, (PartIndex){0, part});
+    int rows = weight->spec.parts[part].rows;
+    int columns = weight->spec.columns;
+    if (weight != tower->patch_embedding && weight != tower->downsample) {
+        return checkpoint_find_ragged(reader->checkpoint, module.text, rows, columns, matrix,
+                                      error);
+    }
+    *matrix = (StoredMatrix){0};
+    char *name = string_format("%s.weight", module.text);
+    bool ok = checkpoint_view_flat(reader->checkpoint, name, rows, columns, &matrix->stored, error);
+    free(name);
+    return ok;
+}
+
+/* A projection stays as it is stored, unless it needs padding. Any other quantized matrix gets the
+ * width of the patches' embedding, which is read first. */
+static Format format_to_run(const Tower *tower, const Weight *weight, Format stored)
+{
+    const MatrixShape *shape = &weight->shape;
+    bool is_padded =
+        shape->columns != weight->spec.columns || shape->part_rows[0] != weight->spec.parts[0].rows;
+    if (!format_is_quantized(stored) || (load_is_projection(weight, 0) && !is_padded)) {
+        return shape->format;
+    }
+    return tower->patch_embedding->shape.format == FORMAT_F32 ? FORMAT_F32 : FORMAT_BF16;
+}
+
 static bool read_weight(const TowerReader *reader, Weight *weight, Error *error)
 {
     const Load *load = reader->load;
     int count = weight->shape.part_count;
     assert(count <= MOST_PARTS);
-    StoredRows parts[MOST_PARTS];
-    bool ok = true;
-    for (int part = 0; ok && part < count; part++) {
-        PartIndex index = {0, part};
-        char *name = string_format("%s.weight", weight_module(weight, index).text);
-        ok = view(reader, name, weight->spec.parts[part].rows, weight->spec.columns, &parts[part],
-                  error) &&
-             load_choose_format(load, weight, index, parts[part].format, error);
-        free(name);
+    StoredMatrix parts[MOST_PARTS] = {0};
+    for (int part = 0; part < count; part++) {
+        if (!find_part(reader, weight, part, &parts[part], error) ||
+            !load_choose_format(load, weight, (PartIndex){0, part}, parts[part].stored.format,
+                                error)) {
+            return false;
+        }
     }
-    ok = ok && load_create_matrix(load, weight, error);
+    weight->shape.format = format_to_run(load->tower, weight, parts[0].stored.format);
+    bool ok = load_create_matrix(load, weight, error);
     for (int part = 0; ok && !load->device->hollow && part < count; part++) {
         ok = write_part(reader, weight, part, &parts[part], error);
     }
@@ -218,7 +258,7 @@ static bool read_all(const TowerReader *reader, Error *error)
             return false;
         }
     }
-    return check_all_used(reader, error);
+    return checkpoint_check_all_used(reader->checkpoint, error);
 }
 
 bool tower_read_checkpoint(const Load *load, Error *error)
@@ -227,16 +267,17 @@ bool tower_read_checkpoint(const Load *load, Error *error)
     if (!checkpoint) {
         return false;
     }
+    checkpoint_skip_all_but(checkpoint, "*visual.*");
+    checkpoint_skip(checkpoint, "*inv_freq*");
+    checkpoint_allow_spellings(checkpoint, SPELLINGS);
     const LoadOptions *options = load->options;
     TowerReader reader = {
         .load = load,
-        .tensors = checkpoint_tensors(checkpoint),
-        .used = memory_new(checkpoint_tensors(checkpoint)->count, sizeof(bool)),
+        .checkpoint = checkpoint,
         .pool = thread_pool_create(options->module_format_count > 0 ? options->threads : 1, error),
     };
     bool ok = reader.pool && read_all(&reader, error);
     thread_pool_destroy(reader.pool);
-    free(reader.used);
     checkpoint_close(checkpoint);
     return ok;
 }
