@@ -1,7 +1,4 @@
-"""Checkpoints that compressed-tensors and ModelOpt write, and ours as transformers reads them.
-
-Each test is skipped unless its package is installed.
-"""
+"""Checkpoints that compressed-tensors and ModelOpt write, and ours as transformers reads them."""
 
 import json
 
@@ -10,6 +7,7 @@ import pytest
 from support.converting import PROMPT, SMALL, convert
 from support.families import tiny_tensors
 from support.oracle import check_tightly, load_oracle, score
+from support.server import refusal
 from support.tensors import Tensor, read_tensors
 from support.tiny import tiny_config, write_model
 
@@ -54,7 +52,6 @@ def decompressed(folder):
     ],
 )
 def test_transformers_reads_what_we_write(nybble, tiny_model, tmp_path, check, family, flags):
-    pytest.importorskip("compressed_tensors")
     folder = convert(nybble, tiny_model(family), tmp_path / "new", *flags)
     check(folder, decompressed(folder))
 
@@ -62,7 +59,6 @@ def test_transformers_reads_what_we_write(nybble, tiny_model, tmp_path, check, f
 @pytest.mark.parametrize("quantization", ["nvfp4", "mxfp8"])
 def test_compressed_tensors_reads_our_experts(nybble, tiny_model, tmp_path, check, quantization):
     """transformers misreads the scales of these experts, so the package is called by itself."""
-    pytest.importorskip("compressed_tensors")
     from compressed_tensors import QuantizationConfig
     from compressed_tensors.compressors import BaseCompressor
     from safetensors.torch import load_file
@@ -99,7 +95,6 @@ def extremes(weight, settings):
     "preset", ["NVFP4A16", "MXFP4A16", "MXFP8A16", "FP8", "FP8_DYNAMIC", "FP8_BLOCK"]
 )
 def test_we_read_what_compressed_tensors_writes(tiny_model, tmp_path, check, preset):
-    pytest.importorskip("compressed_tensors")
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization import utils
 
@@ -127,32 +122,83 @@ def test_we_read_what_compressed_tensors_writes(tiny_model, tmp_path, check, pre
     check(tmp_path, oracle)
 
 
-@pytest.mark.parametrize("recipe", ["NVFP4_DEFAULT_CFG", "MXFP4_DEFAULT_CFG"])
-def test_we_read_what_modelopt_writes(tiny_model, tmp_path, check, recipe):
-    pytest.importorskip("modelopt")
+def export_with_modelopt(source, recipe, folder):
+    """Gives the tensors that it wrote."""
     import torch
     from modelopt.torch import export, quantization
-    from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
     from safetensors.torch import load_file
 
-    model, oracle = load_oracle(tiny_model("llama")), load_oracle(tiny_model("llama"))
+    model = load_oracle(source)
     quantization.quantize(model, getattr(quantization, recipe), lambda m: m(torch.tensor([PROMPT])))
-    export.export_hf_checkpoint(model, export_dir=tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name, weight in oracle.named_parameters():
-        if f"{name}_scale" in tensors:
-            is_nvfp4 = f"{name}_scale_2" in tensors
-            stored = (NVFP4QTensor if is_nvfp4 else MXFP4QTensor)(
-                weight.shape, torch.float32, tensors[name]
-            )
-            weight.copy_(
-                stored.dequantize(
-                    scale=tensors[f"{name}_scale"],
-                    double_scale=tensors.get(f"{name}_scale_2"),
-                    block_sizes={-1: 16 if is_nvfp4 else 32},
-                )
-            )
-    check(tmp_path, oracle)
+    export.export_hf_checkpoint(model, export_dir=folder)
+    return load_file(folder / "model.safetensors")
+
+
+def dequantized_fp4(values, scale, global_scale):
+    import torch
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
+
+    kind, group = (MXFP4QTensor, 32) if global_scale is None else (NVFP4QTensor, 16)
+    shape = torch.Size([*values.shape[:-1], 2 * values.shape[-1]])
+    return kind(shape, torch.float32, values).dequantize(
+        scale=scale, double_scale=global_scale, block_sizes={-1: group}
+    )
+
+
+def oracle_with(source, weights, folder):
+    config = json.loads((source / "config.json").read_text())
+    values = {name: Tensor("F32", weight.contiguous().numpy()) for name, weight in weights.items()}
+    assert values
+    return load_oracle(write_model(folder, config, read_tensors(source) | values))
+
+
+@pytest.mark.parametrize(
+    ("family", "recipe"),
+    [
+        ("llama", "NVFP4_DEFAULT_CFG"),
+        ("llama", "MXFP4_DEFAULT_CFG"),
+        ("qwen3_moe", "NVFP4_DEFAULT_CFG"),
+    ],
+)
+def test_we_read_what_modelopt_writes(tiny_model, tmp_path, check, family, recipe):
+    tensors = export_with_modelopt(tiny_model(family), recipe, tmp_path / "new")
+    weights = {
+        name: dequantized_fp4(values, tensors[f"{name}_scale"], tensors.get(f"{name}_scale_2"))
+        for name, values in tensors.items()
+        if f"{name}_scale" in tensors
+    }
+    check(tmp_path / "new", oracle_with(tiny_model(family), weights, tmp_path / "oracle"))
+
+
+@pytest.mark.parametrize(
+    "recipe", ["NVFP4_MLP_ONLY_CFG", "FP8_DEFAULT_CFG", "FP8_PER_CHANNEL_PER_TOKEN_CFG"]
+)
+def test_we_read_modelopts_gpt_oss(tiny_model, tmp_path, check, recipe):
+    """ModelOpt cannot read its stacks back. That the values are near the source's shows that they
+    are taken as it meant them."""
+    source = tiny_model("gpt_oss")
+    tensors = export_with_modelopt(source, recipe, tmp_path / "new")
+    weights = {}
+    for name, original in read_tensors(source).items():
+        scale = tensors.get(f"{name}_weight_scale", tensors.get(f"{name}_scale"))
+        if scale is None:
+            continue
+        values = tensors[name]
+        if "NVFP4" in recipe:
+            turned = (values.mT.contiguous(), scale.mT.contiguous())
+            weights[name] = dequantized_fp4(*turned, tensors[f"{name}_weight_scale_2"]).mT
+        else:
+            weights[name] = values.float() * scale.reshape(-1, *[1] * (values.dim() - 1))
+        assert abs(weights[name].numpy() - original.floats()).mean() < original.floats().std() / 8
+    check(tmp_path / "new", oracle_with(source, weights, tmp_path / "oracle"))
+
+
+@pytest.mark.parametrize(
+    "recipe", ["MXFP4_DEFAULT_CFG", "MXFP8_DEFAULT_CFG", "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"]
+)
+def test_modelopts_other_stacks_are_refused(serve, tiny_model, tmp_path, recipe):
+    export_with_modelopt(tiny_model("gpt_oss"), recipe, tmp_path)
+    assert "use its NVFP4 or FP8 export" in refusal(serve, tmp_path, *SMALL, "--device", "cpu")
 
 
 @pytest.mark.parametrize(
@@ -165,18 +211,12 @@ def test_we_read_what_modelopt_writes(tiny_model, tmp_path, check, recipe):
     ],
 )
 def test_we_read_the_fp8_that_modelopt_writes(tiny_model, tmp_path, check, recipe):
-    pytest.importorskip("modelopt")
     import torch
-    from modelopt.torch import export, quantization
     from modelopt.torch.quantization.qtensor import FP8QTensor, MXFP8QTensor
-    from safetensors.torch import load_file
 
     config = tiny_config("llama", hidden_size=384, intermediate_size=256, head_dim=128)
     source = write_model(tmp_path / "source", config, tiny_tensors(config))
-    model, oracle = load_oracle(source), load_oracle(source)
-    quantization.quantize(model, getattr(quantization, recipe), lambda m: m(torch.tensor([PROMPT])))
-    export.export_hf_checkpoint(model, export_dir=tmp_path / "new")
-    tensors = load_file(tmp_path / "new" / "model.safetensors")
+    tensors, oracle = export_with_modelopt(source, recipe, tmp_path / "new"), load_oracle(source)
     for name, weight in oracle.named_parameters():
         if (scale := tensors.get(f"{name}_scale")) is None:
             continue
