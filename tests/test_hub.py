@@ -348,11 +348,24 @@ def test_a_model_without_usable_files(user, hub):
     assert set(contents(user.resolve("--skip-weights"))) == {"config.json", "tokenizer.model"}
 
 
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("x.gguf", "GGUF"), ("adapter_model.safetensors", "a LoRA"), ("x.pth", "a PyTorch pickle")],
+)
+def test_local_weights_in_another_form_are_named(user, name, kind):
+    (user.home / "local").mkdir()
+    (user.home / "local" / name).touch()
+    assert f"{name} is {kind}" in user.error(model="local")
+    assert f"{name} is {kind}" in user.error(model=f"local/{name}")
+    (user.home / "local/config.json").touch()
+    assert user.resolve(model="local") == Path("local")
+
+
 def test_local_paths(user, hub):
     (user.home / MODEL).mkdir(parents=True)
-    (user.home / "model.gguf").touch()
+    (user.home / "model.safetensors").touch()
     assert user.resolve() == Path(MODEL)
-    assert "is a file" in user.error(model="model.gguf")
+    assert "is a file" in user.error(model="model.safetensors")
     for path in ("./tiny", f"{user.home}/tiny", "a/b/c", "../tiny", "~/tiny", "a b", "a--b", ""):
         assert f'there is no folder "{path}"' in user.error(model=path)
     assert not hub.seen

@@ -241,6 +241,11 @@ static bool check_request(const HubRequest *request, Error *error)
 {
     struct stat status;
     if (stat(request->model, &status) == 0) {
+        const char *slash = strrchr(request->model, '/');
+        const char *advice = shards_describe_other(slash ? slash + 1 : request->model);
+        if (advice) {
+            return error_field(error, "model", "%s is %s", request->model, advice);
+        }
         return error_field(error, "model",
                            "%s is a file: give the folder that holds %s and safetensors weights",
                            request->model, config_name);
@@ -257,6 +262,18 @@ static bool check_request(const HubRequest *request, Error *error)
                        request->revision);
 }
 
+/* Weights in another form come without a config, and are the better thing to complain of. Any other
+ * fault is left to whoever reads the folder. */
+static bool check_folder(const char *folder, Error *error)
+{
+    FileNames present = {0};
+    bool ok = !file_names_read(folder, &present, &(Error){0}) ||
+              file_names_contain(&present, config_name) || shards_are_contained(&present) ||
+              shards_refuse_others(folder, &present, config_name, error);
+    file_names_free(&present);
+    return ok;
+}
+
 static char *find_folder(Search *search, Error *error)
 {
     HubRequest *request = &search->request;
@@ -265,7 +282,7 @@ static char *find_folder(Search *search, Error *error)
             log_line(request->log, LOG_WARNING, "--revision is ignored, since %s is a folder",
                      request->model);
         }
-        return string_copy(request->model);
+        return check_folder(request->model, error) ? string_copy(request->model) : NULL;
     }
     request->revision = request->revision ? request->revision : "main";
     bool ok = check_request(request, error) && hub_settings_read(&search->settings, error);

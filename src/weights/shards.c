@@ -114,15 +114,33 @@ static bool read_index(const char *folder, FileNames *shards, Error *error)
     return ok;
 }
 
-static bool report_no_weights(const char *folder, const FileNames *present, Error *error)
+const char *shards_describe_other(const char *name)
 {
     for (size_t kind = 0; kind < COUNT_OF(other_weights); kind++) {
-        for (size_t i = 0; i < present->count; i++) {
-            if (fnmatch(other_weights[kind].pattern, present->names[i], 0) == 0) {
-                return error_set(error, ERROR_INVALID, "%s has no %s, and %s is %s", folder,
-                                 single_name, present->names[i], other_weights[kind].advice);
-            }
+        if (fnmatch(other_weights[kind].pattern, name, 0) == 0) {
+            return other_weights[kind].advice;
         }
+    }
+    return NULL;
+}
+
+bool shards_refuse_others(const char *folder, const FileNames *present, const char *lacking,
+                          Error *error)
+{
+    for (size_t i = 0; i < present->count; i++) {
+        const char *advice = shards_describe_other(present->names[i]);
+        if (advice) {
+            return error_set(error, ERROR_INVALID, "%s has no %s, and %s is %s", folder, lacking,
+                             present->names[i], advice);
+        }
+    }
+    return true;
+}
+
+static bool report_no_weights(const char *folder, const FileNames *present, Error *error)
+{
+    if (!shards_refuse_others(folder, present, single_name, error)) {
+        return false;
     }
     return error_set(error, ERROR_NOT_FOUND,
                      "%s has no safetensors weights: download them, or pass --load-format dummy "

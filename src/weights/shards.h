@@ -29,6 +29,14 @@ bool path_stays_inside(const char *path);
 /* True for the files of a CSF container, whose manifest lists the shards. */
 bool shards_are_contained(const FileNames *present);
 
+/* For the name of a file of weights in another form, such as GGUF: what it is, and what to do
+ * instead. Or NULL. */
+const char *shards_describe_other(const char *name);
+
+/* Fails if such a file is present, to explain why the folder has no file `lacking`. */
+bool shards_refuse_others(const char *folder, const FileNames *present, const char *lacking,
+                          Error *error);
+
 /* Chooses from `present`, the model's files: the shards that the index lists, which is read from
  * `folder`; or model.safetensors; or, with neither, every safetensors file. An index that does not
  * list a model.safetensors beside it is left over from another export. */
