@@ -106,6 +106,13 @@ def test_a_bad_scale_is_named(nybble, tmp_path, scale):
         Server(nybble, folder, *FP8, "--device", "cpu")
 
 
+@pytest.mark.parametrize("name", ["k_proj.k_bias", "v_proj.v_bias"])
+def test_an_affine_cache_is_refused_by_name(nybble, tmp_path, name):
+    folder, _ = write_with_scales(tmp_path, {name: [0.5] * 64})
+    with pytest.raises(StartError, match=f"{name} belongs to ModelOpt's affine KV cache"):
+        Server(nybble, folder, "--device", "cpu")
+
+
 def test_twice_the_tokens_fit(serve, tiny_model, device):
     def tokens(kind):
         server = serve(tiny_model(), *FP8, "--device", device, "--kv-cache-dtype", kind)

@@ -8,6 +8,9 @@
 static const char *const KEY_NAMES[] = {"k_proj.k_scale", "k_scale", "kv_scale", NULL};
 static const char *const VALUE_NAMES[] = {"v_proj.v_scale", "v_scale", "kv_scale", NULL};
 
+/* ModelOpt's affine cache subtracts these before it rounds. */
+static const char *const OFFSET_NAMES[] = {"k_proj.k_bias", "v_proj.v_bias", NULL};
+
 /* Far from where a product with it could overflow. */
 #define MOST_SCALE 1e12F
 
@@ -22,9 +25,8 @@ void load_choose_cache(const Load *load)
     }
 }
 
-/* Leaves `*scale` as it is if there is none. */
-static bool read_scale(const Reader *reader, const char *scope, const char *const *names,
-                       float *scale, int *found, Error *error)
+/* The first that the checkpoint has, or NULL. */
+static const char *find_name(const Reader *reader, const char *scope, const char *const *names)
 {
     for (; *names; names++) {
         char *tensor = string_format("%s.%s", scope, *names);
@@ -34,19 +36,46 @@ static bool read_scale(const Reader *reader, const char *scope, const char *cons
             break;
         }
     }
-    if (!*names) {
+    return *names;
+}
+
+static bool refuse_offsets(const Reader *reader, Error *error)
+{
+    for (const LayerCache *cache = reader->load->blueprint->parameters.caches; cache;
+         cache = cache->next) {
+        const char *name = find_name(reader, cache->scope, OFFSET_NAMES);
+        if (name) {
+            return error_set(
+                error, ERROR_INVALID,
+                "tensor %s.%s belongs to ModelOpt's affine KV cache, which is not supported: use "
+                "an export with its plain FP8 cache (FP8_KV_CFG), or with an unquantized one",
+                cache->scope, name);
+        }
+    }
+    return true;
+}
+
+/* Leaves `*scale` as it is if there is none. */
+static bool read_scale(const Reader *reader, const char *scope, const char *const *names,
+                       float *scale, int *found, Error *error)
+{
+    const char *name = find_name(reader, scope, names);
+    if (!name) {
         return true;
     }
     ++*found;
-    return checkpoint_read_scale(reader->checkpoint, scope, *names, scale, error) &&
+    return checkpoint_read_scale(reader->checkpoint, scope, name, scale, error) &&
            ((*scale >= 1 / MOST_SCALE && *scale <= MOST_SCALE) ||
             error_set(error, ERROR_INVALID,
                       "tensor %s.%s is %g, which cannot scale a cache: leave --kv-cache-dtype out",
-                      scope, *names, *scale));
+                      scope, name, *scale));
 }
 
 bool reader_find_cache_scales(const Reader *reader, Error *error)
 {
+    if (!refuse_offsets(reader, error)) {
+        return false;
+    }
     if (!reader->load->options->fp8_cache) {
         return true;
     }

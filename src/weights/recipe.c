@@ -92,6 +92,31 @@ static const struct {
     {"FP8_BLOCK_SCALES", FORMAT_FP8},
 };
 
+/* Those whose names suggest that they would run, and why they do not. */
+static const struct {
+    const char *name;
+    const char *nature;
+} LOOKALIKES[] = {
+    {"W4A8_NVFP4_FP8", "FP4 with an E4M3 scale for each 32 weights"},
+    {"NVFP4_AWQ", "NVFP4 with AWQ's scales on its inputs"},
+    {"NVFP4_SVDQUANT", "NVFP4 with a low-rank correction"},
+};
+
+static bool refuse_algorithm(const char *name, Error *error)
+{
+    for (size_t i = 0; i < COUNT_OF(LOOKALIKES); i++) {
+        if (strcasecmp(name, LOOKALIKES[i].name) == 0) {
+            return error_set(
+                error, ERROR_INVALID,
+                "quant_algo is \"%s\", %s, which is not supported: use an export whose quant_algo "
+                "is NVFP4 or W4A16_NVFP4, or the 16-bit model with --quantization nvfp4",
+                name, LOOKALIKES[i].nature);
+        }
+    }
+    return error_set(error, ERROR_INVALID, "quant_algo is \"%s\", " UNSUPPORTED_FORMAT_ADVICE,
+                     name);
+}
+
 /* One module's entry, or the whole model's if `module` is NULL. */
 static bool read_algorithm(const Json *entry, const char *module, Recipe *recipe, Error *error)
 {
@@ -109,8 +134,7 @@ static bool read_algorithm(const Json *entry, const char *module, Recipe *recipe
         return check_encoding(entry, error) &&
                quantize(recipe, format, module ? MODULES_BELOW : MODULES_ALL, module, error);
     }
-    return error_set(error, ERROR_INVALID, "quant_algo is \"%s\", " UNSUPPORTED_FORMAT_ADVICE,
-                     text_of(entry, "quant_algo"));
+    return refuse_algorithm(text_of(entry, "quant_algo"), error);
 }
 
 static bool read_layers(const Json *settings, Recipe *recipe, Error *error)

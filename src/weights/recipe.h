@@ -6,10 +6,11 @@
 #include "weights/formats.h"
 #include "weights/module_set.h"
 
-/* How every refusal of a format ends. */
-#define UNSUPPORTED_FORMAT_ADVICE                                                        \
-    "which is not supported: use an FP4 or FP8 (E4M3) checkpoint, or a 16-bit one with " \
-    "--quantization nvfp4"
+/* How every refusal of a format ends. What is refused may itself be a kind of FP4 or FP8. */
+#define UNSUPPORTED_FORMAT_ADVICE                                                                 \
+    "which is not supported: use the 16-bit model with --quantization nvfp4, or a checkpoint in " \
+    "plain NVFP4 (groups of 16), MXFP4, MXFP8 or FP8 (E4M3, scaled as a whole, by row or in "     \
+    "128x128 blocks)"
 
 #define RECIPE_FILE_NAME "hf_quant_config.json"
 

@@ -200,6 +200,8 @@ static void refuses_other_methods_by_name(void **state)
         {"{'quant_method': 'nvfp4_lsc'}", "nvfp4_lsc"},
         {"{'quant_method': 'modelopt', 'quant_algo': 'W4A8_AWQ'}", "W4A8_AWQ"},
         {"{'quant_algo': 'NVFP4_AWQ'}", "NVFP4_AWQ"},
+        {"{'quant_algo': 'W4A8_NVFP4_FP8', 'group_size': 32}",
+         "each 32 weights, which is not supported: use an export whose quant_algo is NVFP4"},
         {"{'quant_algo': 'NVFP4', 'group_size': 32}", "group_size must be 16"},
         {"{'quant_algo': 'NVFP4', 'ignore': ['a', 1]}", "ignore must be a list"},
         {"{'quant_algo': 'NVFP4', 'ignore': 'a'}", "ignore must be a list"},
