@@ -21,6 +21,7 @@ ROW_SECONDS = 600
 UNTIMED_TOKENS = 4  # as in `nybble bench`: the prompt's own, and three steps
 WARM_UP = (256, 16)  # tokens in and out, likewise
 MEMORY_POLL_SECONDS = 0.1
+MOST_STRANDED_MEBIBYTES = 100
 NOT_FINITE = -9999  # the API's spelling of such a log-probability
 COSTLY_SAMPLING: Body = {
     "logprobs": 20,
@@ -201,6 +202,9 @@ async def time_first_token(server: Server, work: Start, began: float) -> Result:
     [stream] = await complete(server, server.request(work.prompt, 1, logprobs=0))
     scored_tokens(stream)
     notes = server.logged(r"(?:loaded|engine ready) in [\d.]+ s|\d+ MiB of the GPU beyond.*")
+    for stranded in server.logged(r"\d+(?= MiB of the GPU beyond)"):
+        if int(stranded) >= MOST_STRANDED_MEBIBYTES:
+            return Result.failure(f"loading took {stranded} MiB of the GPU beyond the weights")
     return Result(stream.token_times()[0] - began, notes)
 
 
