@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from support.drafters import Case, write_case
 from support.server import Server
 from support.tiny import write_tiny_model
 from support.trained import trained_folder, write_slice
@@ -57,6 +58,19 @@ def tiny_model(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
         return folders[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def case_of(tmp_path_factory: pytest.TempPathFactory) -> Callable[[str], Case]:
+    """case_of(name) gives a tiny model with a drafter. Tests share those folders too."""
+    cases: dict[str, Case] = {}
+
+    def write(name: str) -> Case:
+        if name not in cases:
+            cases[name] = write_case(name, tmp_path_factory.mktemp(name))
+        return cases[name]
+
+    return write
 
 
 @pytest.fixture(scope="session")

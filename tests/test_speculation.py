@@ -141,18 +141,6 @@ def test_ngram_changes_no_answer(nybble, serve, tiny_model, device, family):
     check_answers(nybble, serve, tiny_model(family), speculation, device)
 
 
-@pytest.fixture(scope="module")
-def case_of(tmp_path_factory):
-    cases = {}
-
-    def write(name):
-        if name not in cases:
-            cases[name] = drafters.write_case(name, tmp_path_factory.mktemp(name))
-        return cases[name]
-
-    return write
-
-
 @pytest.mark.parametrize("name", drafters.CASES)
 def test_no_drafter_changes_an_answer(nybble, serve, case_of, name, device):
     case = case_of(name)

@@ -10,9 +10,14 @@
 
 static const char *const DRAFTER_TENSORS[] = {"mtp.*", "model.mtp.*", "model.language_model.mtp.*"};
 
-/* A drafter may have copies of what it borrows from the model. */
-static const char *const BORROWED_TENSORS[] = {"*embed_tokens.*", "*lm_head.*",
-                                               "*.shared_head.head.*"};
+/* A drafter may have copies of what it borrows from the model. DeepSeek's names for them are so
+ * short that they must stand right under a layer, or at the top: its own heads have parts of the
+ * same names. */
+static const char *const BORROWED_TENSORS[] = {
+    "*embed_tokens.*", "*lm_head.*",      "*.shared_head.head.*",
+    "*emb.tok_emb.*",  "*.[0-9].embed.*", "*.[0-9].head.*",
+    "embed.*",         "head.*",
+};
 
 enum {
     VISION_TOWER = 0, /* among the parts below; towers/read.c reads it */

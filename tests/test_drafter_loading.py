@@ -1,0 +1,46 @@
+"""Which drafter is found, and what its checkpoint may hold."""
+
+import json
+
+import numpy as np
+import pytest
+
+from support.tensors import Tensor, read_tensors
+from support.tiny import write_model
+
+CPU = ["--device", "cpu", "--threads", 1, "--max-num-seqs", 1, "--max-model-len", 256]
+CPU += ["--kv-cache-memory-bytes", "32M"]
+GLMS_LAYER = "model.language_model.layers.3"
+
+
+def rewritten(source, target, tensors):
+    config = json.loads((source / "config.json").read_text())
+    return write_model(target, config, dict(read_tensors(source)) | tensors)
+
+
+def junk(*modules):
+    return {f"{module}.weight": Tensor.of(np.ones((4, 4)), "BF16") for module in modules}
+
+
+@pytest.mark.parametrize(
+    ("name", "copies"),
+    [
+        ("deepseek_v4-mtp", ["mtp.0.emb.tok_emb", "mtp.0.head"]),
+        ("deepseek_v4-dspark", ["mtp.0.embed", "mtp.1.emb.tok_emb", "mtp.2.head"]),
+        ("glm5_next-mtp", [f"{GLMS_LAYER}.embed_tokens", f"{GLMS_LAYER}.shared_head.head"]),
+        ("qwen3-dspark", ["embed_tokens", "lm_head", "embed", "head"]),
+    ],
+)
+def test_a_drafter_may_repeat_the_embeddings_and_the_head(serve, case_of, tmp_path, name, copies):
+    case = case_of(name)
+    folder = rewritten(case.drafter or case.model, tmp_path, junk(*copies))
+    model = [case.model, "-sc.model", folder] if case.drafter else [folder]
+    assert f"speculation: {case.method}," in serve(*model, *CPU).log
+
+
+@pytest.mark.parametrize(
+    "module", ["markov_head.head", "markov_head.embed", "hc_head", "confidence_head"]
+)
+def test_its_own_heads_are_not_taken_for_such_copies(serve, case_of, tmp_path, module):
+    folder = rewritten(case_of("deepseek_v4-dspark").model, tmp_path, junk(f"mtp.2.{module}"))
+    assert f"unexpected tensor mtp.2.{module}.weight" in serve(folder, *CPU).log
