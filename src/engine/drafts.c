@@ -7,13 +7,15 @@ enum {
     PROBE_STEPS = 32,
 };
 
-/* Where the drafter has said how sure it is, that takes the place of its record. */
+/* Drafts are made by the drafter's record. So its confidences only say which are better or worse
+ * than that: taken at their word, low ones would have drafts made for ever and never checked. */
 static int best_count(const Drafts *drafts, int count, const float *confidences, double power)
 {
+    const Acceptance *record = &drafts->acceptance[drafts->kind];
     float chances[STEP_MAX_DRAFTS];
     for (int i = 0; i < count; i++) {
-        chances[i] =
-            confidences ? confidences[i] : acceptance_chance(&drafts->acceptance[drafts->kind]);
+        chances[i] = confidences ? acceptance_correct(record, &drafts->promised, confidences[i])
+                                 : acceptance_chance(record);
     }
     return odds_best_count(chances, count, power);
 }
@@ -55,6 +57,9 @@ static void judge(Drafts *drafts, const DraftNews *news)
     int judged = MIN(old->count, news->sampled);
     int right = judged - (old->tokens[judged - 1] != news->tokens[old->position + judged - 1]);
     acceptance_note(&drafts->acceptance[drafts->kind], right, judged);
+    if (old->is_rated) {
+        acceptance_note_promise(&drafts->promised, old->confidences, judged);
+    }
     drafts->idle_steps = right < judged ? (int)(news->step % PROBE_STEPS) : PROBE_STEPS;
 }
 

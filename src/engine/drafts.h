@@ -25,8 +25,9 @@ typedef struct {
     StepDrafts next;
     /* A long repeat goes on more often than a short one. A device's drafts are all of one kind. */
     Acceptance acceptance[2];
-    int kind;       /* of `next` */
-    int idle_steps; /* since the last multiple of the probes' period before a wrong draft */
+    Acceptance promised; /* for the same drafts, by a drafter that rates them */
+    int kind;            /* of `next` */
+    int idle_steps;      /* since the last multiple of the probes' period before a wrong draft */
     Repeats repeats;
 } Drafts;
 

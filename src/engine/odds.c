@@ -5,6 +5,7 @@
 #define HOPED_HITS 3.0F
 #define HOPED_MISSES 1.0F
 #define ACCEPTANCE_MEMORY 0.9F /* what is left of the past after each step */
+#define LEAST_CHANCE 1e-3F
 
 #define COST_MEMORY 0.99
 #define USUAL_POWER 0.5
@@ -18,11 +19,43 @@ float acceptance_chance(const Acceptance *acceptance)
     return hits / (hits + acceptance->misses + hope * HOPED_MISSES);
 }
 
+static void note(Acceptance *acceptance, float hits, float misses)
+{
+    acceptance->hits = ACCEPTANCE_MEMORY * acceptance->hits + hits;
+    acceptance->misses = ACCEPTANCE_MEMORY * acceptance->misses + misses;
+    acceptance->doubt = 1 - ACCEPTANCE_MEMORY * (1 - acceptance->doubt);
+}
+
 void acceptance_note(Acceptance *acceptance, int accepted, int drafts)
 {
-    acceptance->hits = ACCEPTANCE_MEMORY * acceptance->hits + (float)accepted;
-    acceptance->misses = ACCEPTANCE_MEMORY * acceptance->misses + (float)(accepted < drafts);
-    acceptance->doubt = 1 - ACCEPTANCE_MEMORY * (1 - acceptance->doubt);
+    note(acceptance, (float)accepted, (float)(accepted < drafts));
+}
+
+/* NaN counts as the least. */
+static float short_of_certain(float chance)
+{
+    return fminf(fmaxf(chance, LEAST_CHANCE), 1 - LEAST_CHANCE);
+}
+
+static float odds_of(float chance)
+{
+    return short_of_certain(chance) / (1 - short_of_certain(chance));
+}
+
+void acceptance_note_promise(Acceptance *promised, const float *confidences, int drafts)
+{
+    float hits = 0;
+    for (int i = 0; i < drafts; i++) {
+        hits += short_of_certain(confidences[i]);
+    }
+    note(promised, hits, (float)drafts - hits);
+}
+
+float acceptance_correct(const Acceptance *acceptance, const Acceptance *promised, float confidence)
+{
+    float odds = odds_of(confidence) * odds_of(acceptance_chance(acceptance)) /
+                 odds_of(acceptance_chance(promised));
+    return odds / (1 + odds);
 }
 
 void row_costs_note(RowCosts *costs, double rows, double seconds)

@@ -17,6 +17,14 @@ float acceptance_chance(const Acceptance *acceptance);
 /* The first `accepted` of so many drafts were right. */
 void acceptance_note(Acceptance *acceptance, int accepted, int drafts);
 
+/* The same as `acceptance_note`, with what a drafter's confidences in so many drafts foretold. */
+void acceptance_note_promise(Acceptance *promised, const float *confidences, int drafts);
+
+/* A draft's chance, from the drafter's confidence in it. Its odds are scaled by how those of the
+ * earlier drafts have compared with what was promised for them. */
+float acceptance_correct(const Acceptance *acceptance, const Acceptance *promised,
+                         float confidence);
+
 /* A step's time grows about as a power of its rows: hardly at all while reading the weights takes
  * the time, and in proportion once arithmetic does. This fits that power to the recent steps, so it
  * follows the load. A zeroed one assumes a square root. */

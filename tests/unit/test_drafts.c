@@ -72,36 +72,92 @@ static void a_copy_keeps_its_place_among_many_short_matches(void **state)
     repeats_free(&repeats);
 }
 
-/* A stream of zeros, whose drafter guesses `guessed`. Returns the drafts that were checked. */
-static int run_steps(Drafts *drafts, int *length, int steps, int32_t guessed, double power)
+/* A stream of zeros. */
+typedef struct {
+    Drafts drafts;
+    int length;
+    uint64_t step;
+} Stream;
+
+typedef struct {
+    int made;
+    int checked;
+} Tally;
+
+static const StepDrafts RIGHT = {0};
+static const StepDrafts WRONG = {.tokens = {1, 1, 1, 1, 1}};
+
+/* Its drafter always gives the first so many of `guesses`. */
+static Tally run_steps(Stream *stream, int steps, StepDrafts guesses, double power)
 {
     static const int32_t TOKENS[LENGTH];
-    int total = 0;
+    Drafts *drafts = &stream->drafts;
+    Tally tally = {0};
     for (int step = 0; step < steps; step++) {
-        int checked = drafts_worth_checking(drafts, &MADE, *length, power);
-        int sampled = 1 + (checked > 0 && drafts->next.tokens[0] == 0 ? checked : 0);
-        *length += sampled;
-        StepDrafts made = {*length, .count = drafts_worth_making(drafts, &MADE, power)};
-        for (int i = 0; i < made.count; i++) {
-            made.tokens[i] = guessed;
+        int checked = drafts_worth_checking(drafts, &MADE, stream->length, power);
+        int sampled = 1;
+        while (sampled <= checked && drafts->next.tokens[sampled - 1] == 0) {
+            sampled++;
         }
-        drafts_renew(drafts, &MADE, &(DraftNews){TOKENS, *length, sampled, .made = &made});
-        total += checked;
+        stream->length += sampled;
+        guesses.position = stream->length;
+        guesses.count = drafts_worth_making(drafts, &MADE, power);
+        DraftNews news = {TOKENS, stream->length, sampled, &guesses, stream->step++};
+        drafts_renew(drafts, &MADE, &news);
+        tally.made += guesses.count;
+        tally.checked += checked;
     }
-    return total;
+    return tally;
 }
 
 static void drafts_stop_while_they_are_wrong_and_come_back(void **state)
 {
     (void)state;
-    Drafts drafts = {0};
-    int length = 1;
-    run_steps(&drafts, &length, 20, 0, 0.3);
-    assert_int_equal(run_steps(&drafts, &length, 10, 0, 0.3), 10 * MADE.most);
-    run_steps(&drafts, &length, 60, 1, 0.3);
-    assert_int_equal(run_steps(&drafts, &length, 200, 1, 0.3), 0);
-    run_steps(&drafts, &length, 60, 0, 0.3);
-    assert_int_equal(run_steps(&drafts, &length, 10, 0, 0.3), 10 * MADE.most);
+    Stream stream = {.length = 1};
+    run_steps(&stream, 20, RIGHT, 0.3);
+    assert_int_equal(run_steps(&stream, 10, RIGHT, 0.3).checked, 10 * MADE.most);
+    run_steps(&stream, 60, WRONG, 0.3);
+    assert_int_equal(run_steps(&stream, 200, WRONG, 0.3).checked, 0);
+    run_steps(&stream, 60, RIGHT, 0.3);
+    assert_int_equal(run_steps(&stream, 10, RIGHT, 0.3).checked, 10 * MADE.most);
+}
+
+static StepDrafts rated(StepDrafts guesses, float confidence)
+{
+    guesses.is_rated = true;
+    for (int i = 0; i < MADE.most; i++) {
+        guesses.confidences[i] = confidence;
+    }
+    return guesses;
+}
+
+static void a_drafters_record_outweighs_its_confidence(void **state)
+{
+    (void)state;
+    const float confidences[] = {0, 0.05F, 0.3F, 0.9F, 1, NAN};
+    for (size_t i = 0; i < COUNT_OF(confidences); i++) {
+        StepDrafts right = rated(RIGHT, confidences[i]);
+        StepDrafts wrong = rated(WRONG, confidences[i]);
+        Stream stream = {.length = 1};
+        run_steps(&stream, 60, right, 0.5);
+        assert_int_equal(run_steps(&stream, 10, right, 0.5).checked, 10 * MADE.most);
+        run_steps(&stream, 60, wrong, 0.5);
+        Tally idle = run_steps(&stream, 320, wrong, 0.5);
+        assert_in_range(idle.made, 1, 320 / 16);
+        assert_int_equal(idle.checked, 0);
+        run_steps(&stream, 80, right, 0.5);
+        assert_int_equal(run_steps(&stream, 10, right, 0.5).checked, 10 * MADE.most);
+    }
+}
+
+static void doubts_that_come_true_are_heeded_for_good(void **state)
+{
+    (void)state;
+    StepDrafts guesses = rated((StepDrafts){.tokens = {0, 0, 1}}, 0.95F);
+    guesses.confidences[2] = 0.05F;
+    Stream stream = {.length = 1};
+    run_steps(&stream, 100, guesses, 0.3);
+    assert_int_equal(run_steps(&stream, 10, guesses, 0.3).checked, 10 * 2);
 }
 
 static void a_drafters_own_doubts_cut_its_drafts_short(void **state)
@@ -150,6 +206,8 @@ int main(void)
         cmocka_unit_test(the_longest_match_is_followed),
         cmocka_unit_test(a_copy_keeps_its_place_among_many_short_matches),
         cmocka_unit_test(drafts_stop_while_they_are_wrong_and_come_back),
+        cmocka_unit_test(a_drafters_record_outweighs_its_confidence),
+        cmocka_unit_test(doubts_that_come_true_are_heeded_for_good),
         cmocka_unit_test(a_drafters_own_doubts_cut_its_drafts_short),
         cmocka_unit_test(under_any_load_it_comes_near_the_best_number_of_drafts),
     };
