@@ -44,3 +44,23 @@ def test_a_drafter_may_repeat_the_embeddings_and_the_head(serve, case_of, tmp_pa
 def test_its_own_heads_are_not_taken_for_such_copies(serve, case_of, tmp_path, module):
     folder = rewritten(case_of("deepseek_v4-dspark").model, tmp_path, junk(f"mtp.2.{module}"))
     assert f"unexpected tensor mtp.2.{module}.weight" in serve(folder, *CPU).log
+
+
+def test_the_model_may_be_named_as_its_own_drafter_by_any_path(serve, case_of, tmp_path):
+    model = case_of("deepseek_v4-dspark").model
+    (tmp_path / "link").symlink_to(model)
+    for method, name in [
+        ("dspark", f"{model}/"),
+        ("dspark", tmp_path / "link"),
+        ("mtp", f"{model}/."),
+    ]:
+        log = serve(model, *CPU, "-sc.method", method, "-sc.model", name).log
+        assert "speculation: dspark," in log and "warning" not in log
+
+
+@pytest.mark.parametrize("method", ["mtp", "ngram"])
+def test_a_model_that_the_method_has_no_use_for_gets_a_warning(serve, case_of, method):
+    flags = [case_of("qwen3_5-mtp").model, *CPU, "-sc.method", method, "-sc.model"]
+    log = serve(*flags, "./other").log
+    assert 'warning: ignoring the model "./other"' in log and f"speculation: {method}," in log
+    assert "warning" not in serve(*flags, "[ngram]").log

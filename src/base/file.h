@@ -9,6 +9,9 @@ bool file_exists(const char *path);
 
 bool folder_exists(const char *path);
 
+/* True if both exist, and lead to the same file or folder. */
+bool paths_are_same(const char *left, const char *right);
+
 /* For large temporary files: TMPDIR, or else /var/tmp, since /tmp is often in RAM. */
 const char *file_temporary_folder(void);
 

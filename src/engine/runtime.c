@@ -7,7 +7,6 @@
 #include "engine/runtime_internal.h"
 #include "engine/scheduler.h"
 #include "model/generation.h"
-#include "weights/hub.h"
 
 static bool load_text(const RuntimeOptions *options, Runtime *runtime, Error *error)
 {
@@ -327,56 +326,6 @@ static bool choose_sampling(Start *start, Error *error)
                                error);
 }
 
-/* vLLM's lines may name the model itself as its own drafter. */
-static bool names_another_model(const Start *start)
-{
-    const DraftSettings *drafts = &start->settings.drafts;
-    return drafts->method != DRAFTER_NONE && drafts->method != DRAFTER_MTP && *drafts->model &&
-           strcmp(drafts->model, start->options->model) != 0;
-}
-
-const char *start_drafter_subfolder(const Start *start)
-{
-    bool is_inside = start->settings.drafts.method == DRAFTER_DFLASH && !names_another_model(start);
-    return is_inside ? DRAFTER_SUBFOLDER : NULL;
-}
-
-static void choose_drafter(Start *start)
-{
-    const DraftSettings *drafts = &start->settings.drafts;
-    settings_warn_of_drafts(drafts, &start->options->log);
-    start->settings.load.drafter = (DrafterOptions){
-        .method = drafts->method,
-        .folder = names_another_model(start) ? drafts->model : NULL,
-        .drafts = drafts->speculation.most,
-        .is_asked_for = drafts->is_asked_for,
-    };
-}
-
-void start_find_drafter(Start *start)
-{
-    const RuntimeOptions *options = start->options;
-    const DraftSettings *drafts = &start->settings.drafts;
-    DrafterOptions *drafter = &start->settings.load.drafter;
-    choose_drafter(start);
-    if (!drafter->folder) {
-        return;
-    }
-    HubRequest request = {
-        .model = drafts->model,
-        .revision = *drafts->revision ? drafts->revision : NULL,
-        .skip_weights = start->settings.load.dummy,
-        .log = &options->log,
-    };
-    Error error = {0};
-    start->runtime->drafter_folder = hub_resolve(&request, &error);
-    drafter->folder = start->runtime->drafter_folder;
-    if (!drafter->folder) {
-        log_line(&options->log, LOG_WARNING, "speculation is off: %s", error.message);
-        drafter->method = DRAFTER_NONE;
-    }
-}
-
 bool start_load(Start *start, Error *error)
 {
     Runtime *runtime = start->runtime;
@@ -400,7 +349,7 @@ bool runtime_rehearse(const RuntimeOptions *options, Runtime *runtime, Error *mi
     if (!settings_read(options, &start.settings, error)) {
         return false;
     }
-    choose_drafter(&start); /* and download none */
+    start_choose_drafter(&start); /* and download none */
     if (!start_load(&start, error) || !make_working_memory(&start, error)) {
         return false;
     }

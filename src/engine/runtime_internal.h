@@ -28,6 +28,9 @@ void start_find_drafter(Start *start);
 /* The folder within the model's own that holds the drafter that is asked for, or NULL. */
 const char *start_drafter_subfolder(const Start *start);
 
+/* Settles the options for loading a drafter, and takes its name for a folder. */
+void start_choose_drafter(Start *start);
+
 /* The model and its text. It opens the device too, if the runtime has none. */
 bool start_load(Start *start, Error *error);
 

@@ -48,6 +48,9 @@ static void read_keys(const Config *config, DraftSettings *drafts)
     copy_name(config, "revision", drafts->revision, sizeof drafts->revision);
     bool names_ngram = strcmp(drafts->model, "ngram") == 0 || strcmp(drafts->model, "[ngram]") == 0;
     choose_method(config_string(config, "method", names_ngram ? "ngram" : ""), drafts);
+    if (names_ngram) {
+        *drafts->model = '\0';
+    }
 
     Speculation *speculation = &drafts->speculation;
     drafts->asked_for = config_int(config, "num_speculative_tokens", 0, 1, INT_MAX);
