@@ -1,10 +1,12 @@
 """Which drafter is found, and what its checkpoint may hold."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
+from support.mock_hub import MODEL, MockHub
 from support.tensors import Tensor, read_tensors
 from support.tiny import write_model
 
@@ -64,3 +66,45 @@ def test_a_model_that_the_method_has_no_use_for_gets_a_warning(serve, case_of, m
     log = serve(*flags, "./other").log
     assert 'warning: ignoring the model "./other"' in log and f"speculation: {method}," in log
     assert "warning" not in serve(*flags, "[ngram]").log
+
+
+@pytest.fixture
+def mimo_with_both(case_of, tmp_path):
+    model = shutil.copytree(case_of("mimo_v2_flash-mtp").model, tmp_path / "model")
+    shutil.copytree(case_of("mimo_v2_flash-dflash").drafter, model / "dflash")
+    return model
+
+
+def test_a_shipped_dflash_comes_before_mtp(serve, mimo_with_both):
+    model = mimo_with_both
+    assert "speculation: dflash," in serve(model, *CPU).log
+    assert "speculation: mtp," in serve(model, *CPU, "-sc.method", "mtp").log
+    assert "speculation" not in serve(model, *CPU, "--load-format", "dummy").log
+    (model / "dflash/model.safetensors").unlink()
+    log = serve(model, *CPU).log
+    assert "warning: skipping dflash/: " in log and "speculation: mtp," in log
+
+
+@pytest.fixture
+def hub():
+    hub = MockHub()
+    yield hub
+    hub.stop()
+
+
+def test_it_is_downloaded_unless_it_would_not_run(
+    serve, hub, mimo_with_both, tmp_path, monkeypatch
+):
+    paths = [path for path in mimo_with_both.rglob("*") if path.is_file()]
+    cache = tmp_path / "cache"
+    hub.publish({str(path.relative_to(mimo_with_both)): path.read_bytes() for path in paths})
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    serve(MODEL, *CPU, "--no-speculation")
+    serve(MODEL, *CPU, "-sc.method", "mtp")
+    assert not list(cache.rglob("dflash"))
+    assert "speculation: dflash," in serve(MODEL, *CPU).log
+    [snapshot] = cache.glob("*/snapshots/*")
+    for model, drafter in [(MODEL, snapshot), (snapshot, MODEL)]:
+        assert "speculation: dflash," in serve(model, *CPU, "-sc.model", drafter).log

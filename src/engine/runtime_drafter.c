@@ -20,8 +20,9 @@ static bool names_another_model(const Start *start)
 
 const char *start_drafter_subfolder(const Start *start)
 {
-    bool is_inside = start->settings.drafts.method == DRAFTER_DFLASH && !names_another_model(start);
-    return is_inside ? DRAFTER_SUBFOLDER : NULL;
+    DrafterMethod method = start->settings.drafts.method;
+    bool may_serve = method == DRAFTER_DFLASH || method == DRAFTER_ANY;
+    return may_serve && !names_another_model(start) ? DRAFTER_SUBFOLDER : NULL;
 }
 
 void start_choose_drafter(Start *start)

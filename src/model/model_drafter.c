@@ -1,6 +1,7 @@
 /* Finds a model's drafter, and loads it. */
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "model/model_internal.h"
 
@@ -23,6 +24,21 @@ bool drafter_may_ship(const DrafterOptions *options)
 }
 
 /* MiMo has its DFlash in a folder within its own. */
+static bool has_subfolder(const Load *load)
+{
+    char *path = string_format("%s/" DRAFTER_SUBFOLDER "/config.json", load->folder);
+    bool exists = file_exists(path);
+    free(path);
+    return exists;
+}
+
+static void finding_free(Finding *finding, Device *device)
+{
+    drafter_free(finding->drafter, device);
+    recipe_free(&finding->own_recipe);
+    free(finding->own_folder);
+}
+
 static bool describe_apart(Finding *finding, const Blueprint *model, Error *error)
 {
     Load *load = &finding->load;
@@ -57,19 +73,22 @@ static const ShippedDrafter *choose_dummy(const ShippedDrafter *kinds, DrafterMe
     return NULL;
 }
 
+/* The model may have one for another method, which need not even have been downloaded. */
+static void report_none(const Load *load, Error *error)
+{
+    DrafterMethod method = load->options->drafter.method;
+    error_set(error, ERROR_NOT_FOUND, "found no %sdrafter in the model's folder: %s",
+              method == DRAFTER_ANY   ? ""
+              : method == DRAFTER_MTP ? "mtp "
+                                      : "dspark ",
+              has_subfolder(load) ? "leave the method out to use the one in " DRAFTER_SUBFOLDER "/"
+                                  : "name a dflash or dspark drafter as \"model\" in "
+                                    "--speculative-config, or use the method ngram");
+}
+
 static bool describe_shipped(Finding *finding, const Description *description,
                              const ShippedDrafter *kind, Error *error)
 {
-    const LoadOptions *options = finding->load.options;
-    if (options->dummy) {
-        kind = choose_dummy(description->blueprint.drafters, options->drafter.method);
-    }
-    if (!kind) {
-        error_set(error, ERROR_NOT_FOUND,
-                  "the model has no drafter of its own: name one as \"model\" in "
-                  "--speculative-config, or use the method ngram");
-        return false;
-    }
     Json *json = config_parse(description->config_text, error);
     if (!json) {
         return false;
@@ -79,20 +98,6 @@ static bool describe_shipped(Finding *finding, const Description *description,
     finding->drafter = kind->describe(&text, &description->blueprint);
     json_object_put(json);
     return !config_failed(&whole) || error_prefix(error, "%s/config.json", finding->load.folder);
-}
-
-static bool find_and_load(Finding *finding, const Description *description,
-                          const ShippedDrafter *shipped, Error *error)
-{
-    Load *load = &finding->load;
-    if (is_apart(&load->options->drafter)
-            ? !describe_apart(finding, &description->blueprint, error)
-            : !describe_shipped(finding, description, shipped, error)) {
-        return false;
-    }
-    load->blueprint = &finding->drafter->blueprint;
-    load->drafter_tensors = finding->drafter->tensors;
-    return load_parameters(load, description->plain_format, error);
 }
 
 /* What is said of the model's own weights need not be said again. */
@@ -140,39 +145,84 @@ static bool copy_head(Drafter *drafter, const Load *model_load, Format plain, Er
     return loaded;
 }
 
-bool model_load_drafter(Model *model, const Load *model_load, const ShippedDrafter *shipped,
+/* Of that kind from the model's checkpoint, or with NULL from a folder of its own. */
+static bool try_drafter(Model *model, const Load *model_load, const ShippedDrafter *kind,
                         Error *error)
 {
-    const DrafterOptions *wish = &model_load->options->drafter;
-    if (wish->method == DRAFTER_NONE || (!wish->is_asked_for && !shipped)) {
-        return true;
-    }
+    const Description *description = &model->description;
     LoadOptions options = options_for_drafter(model_load->options);
     Buffer sources = {0};
     Finding finding = {.load = *model_load};
-    finding.load.options = &options;
-    finding.load.sources = &sources;
-    const Log *log = &model_load->options->log;
-    Error obstacle = {0};
-    if (find_and_load(&finding, &model->description, shipped, &obstacle) &&
-        copy_head(finding.drafter, model_load, model->description.plain_format, &obstacle)) {
-        Drafter *drafter = finding.drafter;
-        drafter->drafts = MIN(wish->drafts ? wish->drafts : drafter->drafts, STEP_MAX_DRAFTS);
-        model->drafter = drafter;
-        buffer_printf(model_load->sources, "%s\n%s", drafter->name, buffer_text(&sources));
-        log_line(log, LOG_INFO, "speculation: %s, up to %d draft%s a step", drafter->name,
-                 drafter->drafts, drafter->drafts == 1 ? "" : "s");
-    } else {
-        drafter_free(finding.drafter, model_load->device);
+    Load *load = &finding.load;
+    load->options = &options;
+    load->sources = &sources;
+    bool ok = kind ? describe_shipped(&finding, description, kind, error)
+                   : describe_apart(&finding, &description->blueprint, error);
+    if (ok) {
+        load->blueprint = &finding.drafter->blueprint;
+        load->drafter_tensors = finding.drafter->tensors;
+        ok = load_parameters(load, description->plain_format, error) &&
+             copy_head(finding.drafter, model_load, description->plain_format, error);
+    }
+    if (ok) {
+        model->drafter = finding.drafter;
+        finding.drafter = NULL;
+        buffer_printf(model_load->sources, "%s\n%s", model->drafter->name, buffer_text(&sources));
     }
     buffer_free(&sources);
-    recipe_free(&finding.own_recipe);
-    free(finding.own_folder);
+    finding_free(&finding, model_load->device);
+    return ok;
+}
+
+/* Where there are both, a block drafter comes before MTP: one pass makes all its drafts, and it is
+ * what MiMo is usually served with. */
+static bool try_drafters(Model *model, const Load *load, const ShippedDrafter *shipped,
+                         Error *error)
+{
+    const DrafterOptions *wish = &load->options->drafter;
+    if (is_apart(wish)) {
+        return try_drafter(model, load, NULL, error);
+    }
+    if (wish->method == DRAFTER_ANY && has_subfolder(load)) {
+        bool loaded = try_drafter(model, load, NULL, error);
+        if (loaded || !shipped || !load_goes_on(load, error)) {
+            return loaded;
+        }
+        log_line(&load->options->log, LOG_WARNING, "skipping " DRAFTER_SUBFOLDER "/: %s",
+                 error->message);
+        *error = (Error){0};
+    }
+    if (!shipped) {
+        report_none(load, error);
+        return false;
+    }
+    return try_drafter(model, load, shipped, error);
+}
+
+bool model_load_drafter(Model *model, const Load *model_load, const ShippedDrafter *shipped,
+                        Error *error)
+{
+    const LoadOptions *options = model_load->options;
+    const DrafterOptions *wish = &options->drafter;
+    bool comes_unasked = !options->dummy && (shipped || has_subfolder(model_load));
+    if (wish->method == DRAFTER_NONE || (!wish->is_asked_for && !comes_unasked)) {
+        return true;
+    }
+    if (options->dummy) {
+        shipped = choose_dummy(model->description.blueprint.drafters, wish->method);
+    }
+    Error obstacle = {0};
+    bool loaded = try_drafters(model, model_load, shipped, &obstacle);
     if (!load_goes_on(model_load, error)) {
         return false;
     }
-    if (!model->drafter) {
-        log_line(log, LOG_WARNING, "speculation is off: %s", obstacle.message);
+    if (!loaded) {
+        log_line(&options->log, LOG_WARNING, "speculation is off: %s", obstacle.message);
+        return true;
     }
+    Drafter *drafter = model->drafter;
+    drafter->drafts = MIN(wish->drafts ? wish->drafts : drafter->drafts, STEP_MAX_DRAFTS);
+    log_line(&options->log, LOG_INFO, "speculation: %s, up to %d draft%s a step", drafter->name,
+             drafter->drafts, drafter->drafts == 1 ? "" : "s");
     return true;
 }
