@@ -2,11 +2,14 @@
 
 import json
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
+from support.converting import convert, run_convert
 from support.mock_hub import MODEL, MockHub
+from support.server import refusal
 from support.tensors import Tensor, read_tensors
 from support.tiny import write_model
 
@@ -108,3 +111,40 @@ def test_it_is_downloaded_unless_it_would_not_run(
     [snapshot] = cache.glob("*/snapshots/*")
     for model, drafter in [(MODEL, snapshot), (snapshot, MODEL)]:
         assert "speculation: dflash," in serve(model, *CPU, "-sc.model", drafter).log
+
+
+def weight_bytes(nybble, model, *flags):
+    command = [nybble, "inspect", model, *CPU, *flags, "--json"]
+    return json.loads(subprocess.check_output(map(str, command)))["plan"]["weight_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [
+        ("qwen3_5_moe-mtp", "mtp"),
+        ("glm5_next-mtp", "layers.3"),
+        ("deepseek_v4-dspark", "mtp.2"),
+        ("qwen3_5_moe-dflash", "mlp.down_proj"),
+    ],
+)
+def test_a_module_format_may_be_for_the_drafter_alone(nybble, serve, case_of, name, pattern):
+    case = case_of(name)
+    model = [case.model, *(["-sc.model", case.drafter] if case.drafter else [])]
+    narrowed, spared = (["--module-format", f"{pattern}={to}"] for to in ("nvfp4", "bf16"))
+    assert f"speculation: {case.method}," in serve(*model, *CPU, *narrowed).log
+    assert weight_bytes(nybble, *model, *narrowed) < weight_bytes(nybble, *model)
+    model += ["-q", "nvfp4"]
+    assert weight_bytes(nybble, *model, *spared) > weight_bytes(nybble, *model)
+
+
+def test_such_a_pattern_needs_no_drafter_but_must_match_one(serve, case_of):
+    flags = [case_of("qwen3_5_moe-mtp").model, *CPU, "--module-format"]
+    serve(*flags, "mtp=nvfp4", "--no-speculation")
+    assert "matches no projection" in refusal(serve, *flags, "mtp.nothing=nvfp4")
+
+
+def test_convert_says_that_it_copies_a_drafter(nybble, case_of, tmp_path):
+    model, target = case_of("qwen3_5_moe-mtp").model, tmp_path / "new"
+    status, log = run_convert(nybble, model, target, "--module-format", "mtp=nvfp4")
+    assert status == 1 and "is for the drafter, which convert copies" in log
+    convert(nybble, model, target, "-q", "nvfp4", "--module-format", "mtp=bf16")

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 from support import fp4, fp8
+from support.converting import run_convert
 from support.oracle import (
     TIGHT,
     check_tightly,
@@ -338,6 +339,12 @@ def test_a_converted_model_still_sees(nybble, build_dir, tower_model, pictures, 
     request = converse(model, 3, pictures(90, 70), 3).request(1)
     [answer] = see(build_dir, converted, [request], device="cpu")
     assert answer["encoded"] == 1
+
+
+def test_convert_says_that_it_copies_the_tower(nybble, tower_model, tmp_path):
+    rule = ["--module-format", "visual=mxfp8"]
+    status, log = run_convert(nybble, tower_model("qwen4_exp"), tmp_path / "new", *rule)
+    assert status == 1 and "is for the vision tower, which convert copies" in log
 
 
 def test_a_rule_for_the_tower_must_match(serve, tower_model):

@@ -1,6 +1,7 @@
 /* Fills a model's declared parameters on a device: from its checkpoint, or at random. */
 #pragma once
 
+#include "model/description.h"
 #include "model/family.h"
 #include "model/model.h"
 #include "weights/checkpoint.h"
@@ -22,6 +23,9 @@ typedef struct {
     const ShippedDrafter **shipped;
     bool tower_follows; /* so skipping its tensors is no news */
     const Tower *tower; /* NULL unless the blueprint is a tower's */
+    /* NULL, or the model's: a --module-format may then be for its drafter or its tower alone. */
+    const Description *description;
+    bool is_for_converting; /* which copies those two */
 } Load;
 
 /* From the checkpoint, or at random in `plain` where nothing quantizes, as the options say. */
@@ -35,6 +39,14 @@ bool load_dummy(const Load *load, Format plain, Error *error);
 /* Refuses a --quantization that does not go with the checkpoint's own, and a --module-format that
  * is malformed or matches nothing. Call it before loading. */
 bool load_check_quantization(const Load *load, Error *error);
+
+/* These take a well-formed rule of --module-format. */
+bool load_rule_matches(const char *rule, const Blueprint *blueprint);
+bool load_rule_is_for_tower(const char *rule, const Description *description);
+
+/* For any that the model could have, as its tensors are not yet known, and as a start may come to
+ * do without it. */
+bool load_rule_is_for_drafter(const char *rule, const Load *load);
 
 /* Gives each attention layer its cache's format. Call it before either way of loading. */
 void load_choose_cache(const Load *load);

@@ -105,23 +105,53 @@ bool model_check_module_format(const char *rule, Error *error)
     return true;
 }
 
-static bool check_rule(const Load *load, const char *rule, Error *error)
+bool load_rule_matches(const char *rule, const Blueprint *blueprint)
 {
-    if (!model_check_module_format(rule, error)) {
-        return false;
-    }
-    for (const Weight *weight = load->blueprint->parameters.weights; weight;
-         weight = weight->next) {
+    for (const Weight *weight = blueprint->parameters.weights; weight; weight = weight->next) {
         for (int position = 0; position < weight_part_count(weight); position++) {
             if (rule_covers(rule, weight, weight_part_at(weight, position))) {
                 return true;
             }
         }
     }
-    return error_field(error, RULE_FIELD,
-                       "--module-format \"%s\" matches no projection, nor an untied head: a "
-                       "pattern names whole parts of a module, such as self_attn or layers.0.mlp",
-                       rule);
+    return false;
+}
+
+/* NULL, or the part beside the language model that the rule is for. */
+static const char *find_other_part(const Load *load, const char *rule)
+{
+    if (!load->description) {
+        return NULL;
+    }
+    if (load_rule_is_for_tower(rule, load->description)) {
+        return "vision tower";
+    }
+    return load_rule_is_for_drafter(rule, load) ? "drafter" : NULL;
+}
+
+static bool check_rule(const Load *load, const char *rule, Error *error)
+{
+    if (!model_check_module_format(rule, error)) {
+        return false;
+    }
+    if (load_rule_matches(rule, load->blueprint)) {
+        return true;
+    }
+    const char *part = find_other_part(load, rule);
+    if (!part) {
+        return error_field(
+            error, RULE_FIELD,
+            "--module-format \"%s\" matches no projection, nor an untied head: a "
+            "pattern names whole parts of a module, such as self_attn or layers.0.mlp",
+            rule);
+    }
+    Format format;
+    read_rule_format(rule, &format);
+    return !load->is_for_converting || !quantize_makes(format) ||
+           error_field(error, RULE_FIELD,
+                       "--module-format \"%s\" is for the %s, which convert copies as it is: "
+                       "give that pattern when the model is loaded",
+                       rule, part);
 }
 
 /* The last one that covers the part, or NULL. */

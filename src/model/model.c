@@ -171,6 +171,7 @@ bool model_load(Model *model, Device *device, const LoadOptions *options, Error 
         .sources = &sources,
         .shipped = drafter_may_ship(&options->drafter) ? &shipped : NULL,
         .tower_follows = options->with_tower && description->has_tower,
+        .description = description,
     };
     bool loaded = load_check_quantization(&load, error) &&
                   load_parameters(&load, description->plain_format, error) &&

@@ -39,9 +39,10 @@ static void finding_free(Finding *finding, Device *device)
     free(finding->own_folder);
 }
 
-static bool describe_apart(Finding *finding, const Blueprint *model, Error *error)
+static bool describe_apart(Finding *finding, Error *error)
 {
     Load *load = &finding->load;
+    const Blueprint *model = &load->description->blueprint;
     const char *folder = load->options->drafter.folder;
     finding->own_folder =
         folder ? string_copy(folder) : string_format("%s/" DRAFTER_SUBFOLDER, load->folder);
@@ -86,9 +87,9 @@ static void report_none(const Load *load, Error *error)
                                     "--speculative-config, or use the method ngram");
 }
 
-static bool describe_shipped(Finding *finding, const Description *description,
-                             const ShippedDrafter *kind, Error *error)
+static bool describe_shipped(Finding *finding, const ShippedDrafter *kind, Error *error)
 {
+    const Description *description = finding->load.description;
     Json *json = config_parse(description->config_text, error);
     if (!json) {
         return false;
@@ -98,6 +99,35 @@ static bool describe_shipped(Finding *finding, const Description *description,
     finding->drafter = kind->describe(&text, &description->blueprint);
     json_object_put(json);
     return !config_failed(&whole) || error_prefix(error, "%s/config.json", finding->load.folder);
+}
+
+/* Of that kind from the model's checkpoint, or with NULL from a folder of its own. */
+static bool describe(Finding *finding, const ShippedDrafter *kind, Error *error)
+{
+    return kind ? describe_shipped(finding, kind, error) : describe_apart(finding, error);
+}
+
+static bool rule_matches_kind(const char *rule, const Load *load, const ShippedDrafter *kind)
+{
+    Buffer sources = {0};
+    Finding finding = {.load = *load};
+    finding.load.sources = &sources;
+    describe(&finding, kind, &(Error){0});
+    bool matches = finding.drafter && load_rule_matches(rule, &finding.drafter->blueprint);
+    finding_free(&finding, NULL);
+    buffer_free(&sources);
+    return matches;
+}
+
+bool load_rule_is_for_drafter(const char *rule, const Load *load)
+{
+    const ShippedDrafter *kinds = load->description->blueprint.drafters;
+    for (const ShippedDrafter *kind = kinds; kind && kind->describe; kind++) {
+        if (rule_matches_kind(rule, load, kind)) {
+            return true;
+        }
+    }
+    return rule_matches_kind(rule, load, NULL);
 }
 
 /* What is said of the model's own weights need not be said again. */
@@ -145,7 +175,6 @@ static bool copy_head(Drafter *drafter, const Load *model_load, Format plain, Er
     return loaded;
 }
 
-/* Of that kind from the model's checkpoint, or with NULL from a folder of its own. */
 static bool try_drafter(Model *model, const Load *model_load, const ShippedDrafter *kind,
                         Error *error)
 {
@@ -156,8 +185,7 @@ static bool try_drafter(Model *model, const Load *model_load, const ShippedDraft
     Load *load = &finding.load;
     load->options = &options;
     load->sources = &sources;
-    bool ok = kind ? describe_shipped(&finding, description, kind, error)
-                   : describe_apart(&finding, &description->blueprint, error);
+    bool ok = describe(&finding, kind, error);
     if (ok) {
         load->blueprint = &finding.drafter->blueprint;
         load->drafter_tensors = finding.drafter->tensors;

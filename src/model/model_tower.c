@@ -9,9 +9,9 @@ static_assert((int)IMAGE_CHANNELS == (int)TOWER_CHANNELS, "a tower reads what is
 
 /* ---- Rules of --module-format ---- */
 
-static bool is_for_tower(const char *rule)
+bool load_rule_is_for_tower(const char *rule, const Description *description)
 {
-    return strstr(rule, "visual") != NULL;
+    return description->has_tower && strstr(rule, "visual") != NULL;
 }
 
 const char **model_pick_rules(const Model *model, LoadOptions *options, bool for_tower)
@@ -20,7 +20,7 @@ const char **model_pick_rules(const Model *model, LoadOptions *options, bool for
     size_t count = 0;
     for (size_t i = 0; i < options->module_format_count; i++) {
         const char *rule = options->module_formats[i];
-        if ((model->description.has_tower && is_for_tower(rule)) == for_tower) {
+        if (load_rule_is_for_tower(rule, &model->description) == for_tower) {
             picked[count++] = rule;
         }
     }

@@ -84,6 +84,8 @@ static bool convert_described(const ConvertOptions *options, Description *descri
         .device = device,
         .recipe = &description->recipe,
         .options = &quiet,
+        .description = description,
+        .is_for_converting = true,
     };
     if (!load_check_quantization(&load, error)) {
         return false;
