@@ -1,13 +1,17 @@
 """Each drafter against PyTorch. A wrong one would only be slow, so no answer could show it."""
 
 import json
+import re
 import subprocess
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from support import drafters
+from support import drafters, fp4, fp4_dialects, fp8
+from support.fp4_dialects import BLOCK_FP8, Checkpoint
 from support.oracle import random_prompt
+from support.tensors import Tensor, read_tensors
 from support.tiny import TOKENIZER_SIZE
 from support.weights import LOGIT_SIZE
 
@@ -50,6 +54,46 @@ def test_drafts_are_alike_on_other_devices(build_dir, case, device, ranks):
     for step, other in zip(draw_drafts(build_dir, case), others, strict=True):
         assert (other["position"], other["tokens"]) == (step["position"], step["tokens"])
         np.testing.assert_allclose(other["last_logits"], step["last_logits"], atol=TOLERANCE)
+
+
+BLOCKS = fp8.Dialect((128, 128), "weight_scale_inv", "F32", BLOCK_FP8)
+DEEPSEEKS_BLOCKS = fp8.Dialect((128, 128), "scale", "F8_E8M0", BLOCK_FP8)
+DEEPSEEKS_DENSE = r"attn\.(wq_[ab]|wkv|wo_[ab])|shared_experts\.w.|(\.[eh]|main)_proj"
+# Which modules are in block FP8, how that is stored, and the kind and dialect of FP4 experts.
+QUANTIZED = {
+    "deepseek_v4-mtp": (DEEPSEEKS_DENSE, DEEPSEEKS_BLOCKS, (fp4.Mxfp4, "deepseek")),
+    "deepseek_v4-dspark": (DEEPSEEKS_DENSE, DEEPSEEKS_BLOCKS, (fp4.Mxfp4, "deepseek")),
+    "glm5_next-mtp": (r"mlp\..*_proj|q_[ab]_proj|_mqa", BLOCKS, None),
+    "qwen3_5_moe-mtp": (r"self_attn\..*_proj", BLOCKS, (fp4.Nvfp4, "modelopt")),
+    "mimo_v2_flash-mtp": (r"mlp\..*_proj", BLOCKS, None),
+    "glm5_next-dflash2": (r"_proj|^fc", BLOCKS, None),
+}
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_a_quantized_drafter_drafts_as_its_values_do(build_dir, case_of, tmp_path, name):
+    case, (dense, blocks, experts) = case_of(name), QUANTIZED[name]
+    part = "drafter" if case.drafter else "model"
+    source = getattr(case, part)
+    config = json.loads((source / "config.json").read_text())
+    stored, values = dict(read_tensors(source)), dict(read_tensors(source))
+    own = [key for key in values if case.drafter or re.search(r"mtp\.|layers\.3\.", key)]
+    in_fp8 = list(filter(re.compile(rf"({dense})\.weight").search, own))
+    in_fp4 = [key for key in own if experts and ".experts." in key]
+    assert in_fp8 and bool(in_fp4) == bool(experts)
+    fp8.with_fp8(stored, values, in_fp8, blocks)
+    for key in in_fp4:
+        kind, dialect = experts
+        weight = kind.of(values[key].floats())
+        stored |= fp4_dialects.DIALECTS[dialect].tensors(key.removesuffix(".weight"), weight)
+        values[key] = Tensor("F32", weight.floats())
+
+    quantized = Checkpoint(config, stored).with_settings(BLOCK_FP8).write(tmp_path / "quantized")
+    plain = Checkpoint(config, values).write(tmp_path / "plain")
+    runs = [draw_drafts(build_dir, replace(case, **{part: path})) for path in (quantized, plain)]
+    for step, expected in zip(*runs, strict=True):
+        assert step["tokens"] == expected["tokens"]
+        np.testing.assert_allclose(step["last_logits"], expected["last_logits"], atol=TOLERANCE)
 
 
 @pytest.fixture(scope="module", params=drafters.CASES)

@@ -185,6 +185,20 @@ def test_nor_with_other_settings(serve, case_of, name, flags, device):
     assert drafts_of(server)[1] > 20
 
 
+@pytest.mark.parametrize("name", ["qwen3_5-mtp", "qwen3-dflash", "deepseek_v4-dspark"])
+def test_nor_while_the_number_of_drafts_adapts(serve, case_of, name, device):
+    """As by default. Steps that are planned ahead then alternate with those that cannot be."""
+    case, seeds = case_of(name), range(len(SAMPLING))
+    plain = serve(case.model, *on(device), "--no-speculation")
+    server = serve(case.model, *on(device), *flags_of(case, adaptive=True))
+    expected = [converse(plain, seed) for seed in seeds]
+    assert converse(server, 0) == expected[0]
+    with ThreadPoolExecutor(len(seeds)) as threads:
+        assert list(threads.map(lambda seed: converse(server, seed), seeds)) == expected
+    checked, accepted = drafts_of(server)
+    assert 0 < accepted < checked
+
+
 def test_a_thinking_budget_ends_among_drafts(serve, tiny_model, tmp_path, device):
     """The guide must count the drafts that it looks past, and then force the closing tag."""
     tiny = tiny_model("qwen3_5", vocab_size=thinking.VOCABULARY)
