@@ -137,6 +137,16 @@ def test_a_module_format_may_be_for_the_drafter_alone(nybble, serve, case_of, na
     assert weight_bytes(nybble, *model, *spared) > weight_bytes(nybble, *model)
 
 
+def test_the_cpu_holds_a_block_drafters_keys_and_values_twice(nybble, case_of):
+    case = case_of("qwen3-dflash")
+    sizes = {name: tensor.data.nbytes for name, tensor in read_tensors(case.drafter).items()}
+    copies = sum(size for name, size in sizes.items() if "k_proj" in name or "v_proj" in name)
+    added = weight_bytes(nybble, case.model, "-sc.model", case.drafter) - weight_bytes(
+        nybble, case.model
+    )
+    assert added - sum(sizes.values()) == pytest.approx(copies, rel=0.05)
+
+
 def test_such_a_pattern_needs_no_drafter_but_must_match_one(serve, case_of):
     flags = [case_of("qwen3_5_moe-mtp").model, *CPU, "--module-format"]
     serve(*flags, "mtp=nvfp4", "--no-speculation")

@@ -53,6 +53,7 @@ static bool load_weights(Start *start, Error *error)
     start->memory_before = runtime->device->methods->memory(runtime->device);
 
     start->settings.load.drafter.copies_head = runtime->device->kind == DEVICE_CUDA;
+    start->settings.load.drafter.copies_kv = runtime->device->kind == DEVICE_CPU;
     double began = clock_seconds();
     if (!model_load(runtime->model, runtime->device, &start->settings.load, error)) {
         return false;

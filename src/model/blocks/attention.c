@@ -1,6 +1,7 @@
 /* Grouped-query attention. attention_config.c reads its settings. */
 #include <math.h>
 
+#include "kernels/draft_ops.h"
 #include "model/blocks/blocks.h"
 
 enum {
@@ -15,6 +16,7 @@ typedef struct {
     AttentionSettings settings; /* with the heads of this rank, or of its team */
     Spread spread;
     const Weight *in;
+    const Weight *kv_copy; /* or NULL */
     const Weight *out;
     const Vector *query_norm; /* NULL without head norms */
     const Vector *key_norm;
@@ -23,6 +25,23 @@ typedef struct {
     const LayerCache *cache;
     size_t cache_offset; /* in a page, or with a window in a slot */
 } Attention;
+
+/* Nothing reads a context's queries, which are most of the projection. So they are left unset. */
+static Projected project_context(const Attention *attention, const Pass *pass, Input input,
+                                 int taken)
+{
+    Rows all = pass_scratch(pass, taken, matrix_rows(&attention->in->shape));
+    Rows kv = projection_run(attention->kv_copy, pass, input, taken + all.width).first;
+    PlaceOp place = {
+        .input = {.rows = kv},
+        .piece = {0, kv.width},
+        .pieces = 1,
+        .output = all,
+        .first_column = all.width - kv.width,
+    };
+    pass->device->ops->drafting->place(pass->device, &place);
+    return (Projected){.first = all};
+}
 
 static void run(const Mixer *mixer, const Pass *pass, Branch branch)
 {
@@ -33,7 +52,9 @@ static void run(const Mixer *mixer, const Pass *pass, Branch branch)
         return;
     }
     Rows mixed = pass_scratch(pass, 0, attention->out->shape.columns);
-    Projected projected = projection_run(attention->in, pass, branch.input, mixed.width);
+    Projected projected = branch.is_context && attention->kv_copy
+                              ? project_context(attention, pass, branch.input, mixed.width)
+                              : projection_run(attention->in, pass, branch.input, mixed.width);
 
     AttentionOp attend = {
         .shape = settings->shape,
@@ -143,6 +164,14 @@ static void declare_weights(Attention *attention, Blueprint *blueprint, const ch
     }
     attention->in = parameters_add_weight(&blueprint->parameters, &in);
     attention->out = parameters_add_weight(&blueprint->parameters, &out);
+    if (settings->copies_kv) {
+        assert(!in.fused && !in.parts[INDEXER].name);
+        WeightSpec copy = in;
+        copy.parts[0] = in.parts[KEYS];
+        copy.parts[1] = in.parts[VALUES];
+        copy.parts[2] = (WeightPart){0};
+        attention->kv_copy = parameters_add_weight(&blueprint->parameters, &copy);
+    }
 }
 
 const Vector *sinks_declare(Blueprint *blueprint, const char *scope, int heads, Extent own_heads)
@@ -182,7 +211,8 @@ Mixer *attention_declare(Blueprint *blueprint, const Layer *layer,
     }
     attention->mixer.methods = &METHODS;
     attention->mixer.scratch_width =
-        attention->out->shape.columns + matrix_rows(&attention->in->shape);
+        attention->out->shape.columns + matrix_rows(&attention->in->shape) +
+        (attention->kv_copy ? matrix_rows(&attention->kv_copy->shape) : 0);
     attention->mixer.has_no_output = weight_is_empty(attention->out);
     return &attention->mixer;
 }

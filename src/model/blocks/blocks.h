@@ -225,6 +225,9 @@ typedef struct {
     int fused_chunks;  /* not 0 if a checkpoint may have one qkv_proj: see WeightSpec */
     IndexerSettings indexer;
     bool sees_whole_run; /* as in AttentionOp */
+    /* It holds k_proj and v_proj once more, for a context. Not with `fused_chunks` or an indexer.
+     */
+    bool copies_kv;
 } AttentionSettings;
 
 /* From num_attention_heads and so on, each after the prefix. The defaults are as below; v_head_dim
