@@ -2,10 +2,17 @@
 
 enum {
     LONG_MATCH = 8,
-    /* A drafter that has been wrong makes one draft in so many steps, and so can recover. All
-     * sequences take the same steps for that, as a pass costs about as much for one as for all. */
+    /* A drafter that has been wrong makes a draft again after so many steps, and so can recover.
+     * All sequences take the same steps for that, as a pass costs about as much for one as for all.
+     */
     PROBE_STEPS = 32,
+    COSTLY_PROBE_STEPS = 128,
 };
+
+static int probe_steps(const Speculation *speculation)
+{
+    return speculation->has_costly_probes ? COSTLY_PROBE_STEPS : PROBE_STEPS;
+}
 
 /* Drafts are made by the drafter's record. So its confidences only say which are better or worse
  * than that: taken at their word, low ones would have drafts made for ever and never checked. */
@@ -43,11 +50,11 @@ int drafts_worth_making(const Drafts *drafts, const Speculation *speculation, do
     }
     int count = best_count(drafts, speculation->most, NULL, power);
     bool could_pay = power < 1;
-    return MAX(count, could_pay && drafts->idle_steps >= PROBE_STEPS);
+    return MAX(count, could_pay && drafts->idle_steps >= probe_steps(speculation));
 }
 
 /* The draft after those that were checked is judged for nothing, by the last token. */
-static void judge(Drafts *drafts, const DraftNews *news)
+static void judge(Drafts *drafts, const DraftNews *news, int period)
 {
     const StepDrafts *old = &drafts->next;
     drafts->idle_steps++;
@@ -60,12 +67,12 @@ static void judge(Drafts *drafts, const DraftNews *news)
     if (old->is_rated) {
         acceptance_note_promise(&drafts->promised, old->confidences, judged);
     }
-    drafts->idle_steps = right < judged ? (int)(news->step % PROBE_STEPS) : PROBE_STEPS;
+    drafts->idle_steps = right < judged ? (int)(news->step % (uint64_t)period) : period;
 }
 
 void drafts_renew(Drafts *drafts, const Speculation *speculation, const DraftNews *news)
 {
-    judge(drafts, news);
+    judge(drafts, news, probe_steps(speculation));
     StepDrafts *next = &drafts->next;
     *next = news->made ? *news->made : (StepDrafts){.position = news->length};
     if (speculation->source == DRAFTS_FROM_REPEATS) {

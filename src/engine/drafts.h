@@ -16,9 +16,10 @@ typedef enum {
 /* A zeroed one is off. */
 typedef struct {
     DraftSource source;
-    int most;       /* drafts of a sequence in a step, up to STEP_MAX_DRAFTS */
-    bool is_pinned; /* to that many, whatever their odds */
-    int gram;       /* as in Repeats */
+    int most;               /* drafts of a sequence in a step, up to STEP_MAX_DRAFTS */
+    bool is_pinned;         /* to that many, whatever their odds */
+    int gram;               /* as in Repeats */
+    bool has_costly_probes; /* even one draft takes much of a step's time */
 } Speculation;
 
 typedef struct {

@@ -133,6 +133,8 @@ static void choose_limits(Start *start)
                                      runtime->max_model_len, &start->cache);
     runtime->speculation =
         settings_speculation(&start->settings.drafts, model_drafts(runtime->model));
+    runtime->speculation.has_costly_probes =
+        runtime->device->kind == DEVICE_CPU && model_drafts_in_blocks(runtime->model);
     start->limits = scheduler_limits_with_drafts(start->limits, runtime->speculation.most);
     ImageRules images = start_image_rules(start);
     start->limits = scheduler_limits_with_images(start->limits, &images);

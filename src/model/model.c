@@ -199,6 +199,12 @@ int model_drafts(const Model *model)
     return drafter ? drafter->drafts : 0;
 }
 
+bool model_drafts_in_blocks(const Model *model)
+{
+    const Drafter *drafter = ranks_any(model)->drafter;
+    return drafter && drafter->methods->tap;
+}
+
 static void visit_weight(const Weight *weight, Format plain, ModelVisitor *visit, void *context)
 {
     for (int position = 0; position < weight_part_count(weight); position++) {

@@ -149,6 +149,10 @@ ModelSizes model_sizes(const Model *model);
 /* After loading: the most drafts that a step may ask for. 0 without a drafter. */
 int model_drafts(const Model *model);
 
+/* Whether it has a drafter that runs several layers for all of a step's drafts, or for a single
+ * one. */
+bool model_drafts_in_blocks(const Model *model);
+
 typedef struct {
     ImageSettings settings;
     int32_t start_token;

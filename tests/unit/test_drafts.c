@@ -77,6 +77,7 @@ typedef struct {
     Drafts drafts;
     int length;
     uint64_t step;
+    bool has_costly_probes;
 } Stream;
 
 typedef struct {
@@ -92,18 +93,20 @@ static Tally run_steps(Stream *stream, int steps, StepDrafts guesses, double pow
 {
     static const int32_t TOKENS[LENGTH];
     Drafts *drafts = &stream->drafts;
+    Speculation speculation = MADE;
+    speculation.has_costly_probes = stream->has_costly_probes;
     Tally tally = {0};
     for (int step = 0; step < steps; step++) {
-        int checked = drafts_worth_checking(drafts, &MADE, stream->length, power);
+        int checked = drafts_worth_checking(drafts, &speculation, stream->length, power);
         int sampled = 1;
         while (sampled <= checked && drafts->next.tokens[sampled - 1] == 0) {
             sampled++;
         }
         stream->length += sampled;
         guesses.position = stream->length;
-        guesses.count = drafts_worth_making(drafts, &MADE, power);
+        guesses.count = drafts_worth_making(drafts, &speculation, power);
         DraftNews news = {TOKENS, stream->length, sampled, &guesses, stream->step++};
-        drafts_renew(drafts, &MADE, &news);
+        drafts_renew(drafts, &speculation, &news);
         tally.made += guesses.count;
         tally.checked += checked;
     }
@@ -120,6 +123,18 @@ static void drafts_stop_while_they_are_wrong_and_come_back(void **state)
     assert_int_equal(run_steps(&stream, 200, WRONG, 0.3).checked, 0);
     run_steps(&stream, 60, RIGHT, 0.3);
     assert_int_equal(run_steps(&stream, 10, RIGHT, 0.3).checked, 10 * MADE.most);
+}
+
+static void costly_probes_are_rarer_and_still_bring_drafts_back(void **state)
+{
+    (void)state;
+    for (int is_costly = 0; is_costly < 2; is_costly++) {
+        Stream stream = {.length = 1, .has_costly_probes = is_costly};
+        run_steps(&stream, 60, WRONG, 0.3);
+        assert_int_equal(run_steps(&stream, 256, WRONG, 0.3).made, is_costly ? 4 : 16);
+        run_steps(&stream, 160, RIGHT, 0.3);
+        assert_int_equal(run_steps(&stream, 10, RIGHT, 0.3).checked, 10 * MADE.most);
+    }
 }
 
 static StepDrafts rated(StepDrafts guesses, float confidence)
@@ -206,6 +221,7 @@ int main(void)
         cmocka_unit_test(the_longest_match_is_followed),
         cmocka_unit_test(a_copy_keeps_its_place_among_many_short_matches),
         cmocka_unit_test(drafts_stop_while_they_are_wrong_and_come_back),
+        cmocka_unit_test(costly_probes_are_rarer_and_still_bring_drafts_back),
         cmocka_unit_test(a_drafters_record_outweighs_its_confidence),
         cmocka_unit_test(doubts_that_come_true_are_heeded_for_good),
         cmocka_unit_test(a_drafters_own_doubts_cut_its_drafts_short),
