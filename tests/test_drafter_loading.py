@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,3 +159,15 @@ def test_convert_says_that_it_copies_a_drafter(nybble, case_of, tmp_path):
     status, log = run_convert(nybble, model, target, "--module-format", "mtp=nvfp4")
     assert status == 1 and "is for the drafter, which convert copies" in log
     convert(nybble, model, target, "-q", "nvfp4", "--module-format", "mtp=bf16")
+
+
+def test_deepseeks_shape_has_dspark_only_on_request(nybble):
+    def report(*flags):
+        shape = Path(__file__).parent.parent / "bench/shapes/deepseek-flash-36-layers"
+        command = [nybble, "inspect", shape, "--load-format", "dummy", "--device-memory", "160GiB"]
+        return json.loads(subprocess.check_output([*command, *flags, "--json"]))
+
+    plain, drafted = report(), report("-sc.method", "dspark")
+    assert plain == report("--no-speculation")
+    assert drafted["notes"] == plain["notes"]
+    assert drafted["plan"]["weight_bytes"] > plain["plan"]["weight_bytes"]
