@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from support import fp4, fp8
-from support.converting import run_convert
+from support.converting import convert, run_convert
 from support.oracle import (
     TIGHT,
     check_tightly,
@@ -345,6 +345,16 @@ def test_convert_says_that_it_copies_the_tower(nybble, tower_model, tmp_path):
     rule = ["--module-format", "visual=mxfp8"]
     status, log = run_convert(nybble, tower_model("qwen4_exp"), tmp_path / "new", *rule)
     assert status == 1 and "is for the vision tower, which convert copies" in log
+
+
+def test_convert_does_not_call_an_fp8_tower_unquantized(nybble, tower_model, tmp_path):
+    model = with_quantized_tower(tower_model("qwen3_5_moe"), tmp_path / "old", "compressed", SCOPE)
+    config = json.loads((model / "config.json").read_text())
+    settings = fp8.COMPRESSED | {"ignore": ["re:.*language_model.*", "lm_head"]}
+    (model / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    new = convert(nybble, model, tmp_path / "new", "--module-format", "experts=nvfp4")
+    ignored = json.loads((new / "config.json").read_text())["quantization_config"]["ignore"]
+    assert [name for name in ignored if SCOPE in name] == [f"{SCOPE}.pos_embed"]
 
 
 def test_a_rule_for_the_tower_must_match(serve, tower_model):

@@ -101,14 +101,27 @@ static Json *list_targets(const Plan *plan, Format format, bool inherits)
     return targets;
 }
 
+/* Of a copied module in FP8. A tower's or a drafter's may be in a group of the source. */
+static bool is_in_a_group(const Plan *plan, const char *module, bool inherits)
+{
+    char *scale = string_format("%s.weight_scale", module);
+    bool is_in_one = !module_is_not_run(module);
+    for (size_t i = 0; inherits && !is_in_one && i < plan->count; i++) {
+        const Item *item = &plan->items[i];
+        is_in_one = !item->weight && strcmp(item->tensor->name, scale) == 0;
+    }
+    free(scale);
+    return is_in_one;
+}
+
 /* Every matrix that is not quantized, whether or not it is a linear module. */
-static Json *list_ignored(const Plan *plan)
+static Json *list_ignored(const Plan *plan, bool inherits)
 {
     Json *ignored = json_object_new_array();
     for (const Item *item = plan->items; item < plan->items + plan->count; item++) {
         char *module = module_with(item, "weight");
         if (module && item->tensor->shape.rank == 2 &&
-            (!is_fp8(item) || module_is_not_run(module))) {
+            !(is_fp8(item) && is_in_a_group(plan, module, inherits))) {
             append_text(ignored, module);
         }
         char *stack = module_with(item, "gate_up_proj");
@@ -194,7 +207,7 @@ void describe_for_compressed_tensors(const Plan *plan, Json *settings)
         json_object_object_add(last, "targets", all);
     }
     settle_formats(settings, groups);
-    json_object_object_add(settings, "ignore", list_ignored(plan));
+    json_object_object_add(settings, "ignore", list_ignored(plan, inherits));
     set_text(settings, "quant_method", "compressed-tensors");
     set_text(settings, "quantization_status", "compressed");
 }
