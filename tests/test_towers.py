@@ -357,6 +357,11 @@ def test_convert_does_not_call_an_fp8_tower_unquantized(nybble, tower_model, tmp
     assert [name for name in ignored if SCOPE in name] == [f"{SCOPE}.pos_embed"]
 
 
+def test_a_rule_cannot_round_a_quantized_tower_again(serve, tower_model, tmp_path):
+    model = with_quantized_tower(tower_model("qwen3_5_moe"), tmp_path / "old", "compressed", SCOPE)
+    assert "visual=mxfp8" in refusal(serve, model, *SMALL_SERVER, "--module-format", "visual=mxfp8")
+
+
 def test_a_rule_for_the_tower_must_match(serve, tower_model):
     flags = [tower_model("qwen4_exp"), *SMALL_SERVER, "--module-format"]
     assert "matches no projection" in refusal(serve, *flags, "visual.nothing=mxfp8")

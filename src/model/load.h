@@ -40,6 +40,9 @@ bool load_dummy(const Load *load, Format plain, Error *error);
  * is malformed or matches nothing. Call it before loading. */
 bool load_check_quantization(const Load *load, Error *error);
 
+/* What an error blames if a rule of --module-format is at fault. */
+#define RULE_FIELD "module_format"
+
 /* These take a well-formed rule of --module-format. */
 bool load_rule_matches(const char *rule, const Blueprint *blueprint);
 bool load_rule_is_for_tower(const char *rule, const Description *description);

@@ -8,8 +8,6 @@
 #include "model/load.h"
 #include "weights/quantize.h"
 
-#define RULE_FIELD "module_format"
-
 static const struct {
     const char *name;
     Quantization quantization;

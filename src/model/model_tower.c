@@ -82,9 +82,7 @@ static Digest identify(const Tower *tower)
     return identity;
 }
 
-/* Only a rule that is at fault, which `is_fatal` tells, is the user's to mend. */
-static bool load_tower(const Model *model, const LoadOptions *given, Tower *tower, bool *is_fatal,
-                       Error *error)
+static bool load_tower(const Model *model, const LoadOptions *given, Tower *tower, Error *error)
 {
     LoadOptions options = {
         .module_formats = given->module_formats,
@@ -104,8 +102,8 @@ static bool load_tower(const Model *model, const LoadOptions *given, Tower *towe
         .sources = &sources,
         .tower = tower,
     };
-    *is_fatal = !load_check_quantization(&load, error);
-    bool loaded = !*is_fatal && load_parameters(&load, model->description.plain_format, error);
+    bool loaded = load_check_quantization(&load, error) &&
+                  load_parameters(&load, model->description.plain_format, error);
     tower->info.identity = identify(tower);
     buffer_free(&sources);
     free(rules);
@@ -131,14 +129,13 @@ bool model_load_tower(Model *model, const Load *model_load, Error *error)
     Tower *tower = memory_new(1, sizeof *tower);
     model->tower = tower;
     Error obstacle = {0};
-    bool is_fatal = false;
     if (read_settings(model, &tower->info.settings, &obstacle) &&
         describe(&model->description, tower, &obstacle) &&
-        load_tower(model, options, tower, &is_fatal, &obstacle)) {
+        load_tower(model, options, tower, &obstacle)) {
         return true;
     }
     model_forgo_tower(model, obstacle.message);
-    if (is_fatal) {
+    if (strcmp(obstacle.field, RULE_FIELD) == 0) { /* which is the user's to mend */
         *error = obstacle;
         return false;
     }
