@@ -89,6 +89,34 @@ def test_a_shipped_dflash_comes_before_mtp(serve, mimo_with_both):
     assert "warning: skipping dflash/: " in log and "speculation: mtp," in log
 
 
+@pytest.mark.parametrize(("row", "reason"), [(-1, "not finite"), (0, "rank 1 could not load")])
+def test_mtp_stands_in_for_a_dflash_that_one_rank_cannot_load(serve, mimo_with_both, row, reason):
+    folder = mimo_with_both / "dflash"
+    name = "layers.0.mlp.up_proj.weight"
+    values = read_tensors(folder)[name].floats().copy()
+    values[row, -1] = np.nan
+    spoilt = rewritten(folder, folder.with_name("spoilt"), {name: Tensor.of(values, "BF16")})
+    shutil.move(spoilt / "model.safetensors", folder / "model.safetensors")
+    log = serve(mimo_with_both, *CPU, "-tp", 2).log
+    assert "skipping dflash/: " in log and reason in log and "speculation: mtp," in log
+
+
+def test_mtp_stands_in_for_a_dflash_that_does_not_fit(serve, mimo_with_both):
+    """Without its windows, its cache grows with the context."""
+    path = mimo_with_both / "dflash/config.json"
+    config = json.loads(path.read_text())
+    config |= {"layer_types": ["full_attention"] * config["num_hidden_layers"]}
+    config |= {"use_sliding_window": False, "sliding_window": None}
+    for key in ("use_swa", "swa_window_size"):
+        config["dflash_config"].pop(key, None)
+    path.write_text(json.dumps(config))
+    flags = [mimo_with_both, *CPU, "--kv-cache-memory-bytes", "200K"]
+    log = serve(*flags).log
+    assert "starting again as with -sc.method mtp" in log and "speculation: mtp," in log
+    assert "--no-speculation" not in log
+    assert "starting again" not in refusal(serve, *flags, "-sc.method", "dflash")
+
+
 @pytest.fixture
 def hub():
     hub = MockHub()
@@ -108,6 +136,11 @@ def test_it_is_downloaded_unless_it_would_not_run(
     serve(MODEL, *CPU, "--no-speculation")
     serve(MODEL, *CPU, "-sc.method", "mtp")
     assert not list(cache.rglob("dflash"))
+    shutil.rmtree(cache)
+    hub.faults["dflash/model.safetensors"] = [404] * 20
+    log = serve(MODEL, *CPU).log
+    assert "warning: skipping dflash/: " in log and "speculation: mtp," in log
+    hub.faults.clear()
     assert "speculation: dflash," in serve(MODEL, *CPU).log
     [snapshot] = cache.glob("*/snapshots/*")
     for model, drafter in [(MODEL, snapshot), (snapshot, MODEL)]:

@@ -206,12 +206,22 @@ static bool open_folder(const Start *whole, Error *error)
     return ok;
 }
 
-/* A part that nobody asked for, and that a start can do without. */
+/* A part that a start can do without, unless it was asked for. */
 typedef enum {
     SPARE_NOTHING,
     SPARE_TOWER,
+    SPARE_DFLASH, /* MTP takes less, and may still fit */
     SPARE_DRAFTER,
 } Spare;
+
+static const struct {
+    const char *part;
+    const char *flag;
+} SPARES[] = {
+    [SPARE_TOWER] = {"vision tower", "--language-model-only"},
+    [SPARE_DFLASH] = {DRAFTER_SUBFOLDER "/", "-sc.method mtp"},
+    [SPARE_DRAFTER] = {"drafter", "--no-speculation"},
+};
 
 /* What to leave out, if the start has failed while memory was divided. Ranks that are processes
  * cannot start again. */
@@ -225,8 +235,10 @@ static Spare find_spare(const Start *whole, const Error *error)
     if (model_tower(runtime->model) && error->kind == ERROR_SYSTEM) {
         return SPARE_TOWER;
     }
-    bool has_drafter = runtime->speculation.source == DRAFTS_FROM_DEVICE;
-    return has_drafter && !whole->settings.drafts.is_asked_for ? SPARE_DRAFTER : SPARE_NOTHING;
+    if (runtime->speculation.source != DRAFTS_FROM_DEVICE) {
+        return SPARE_NOTHING;
+    }
+    return model_drafter_is_apart(runtime->model) ? SPARE_DFLASH : SPARE_DRAFTER;
 }
 
 static Runtime *try_opening(const RuntimeOptions *options, Spare *spare, Error *error)
@@ -267,15 +279,17 @@ Runtime *runtime_open(const RuntimeOptions *options, Error *error)
     for (;;) {
         Spare spare = SPARE_NOTHING;
         Runtime *runtime = try_opening(&lesser, &spare, error);
-        if (spare == SPARE_NOTHING) {
+        if (spare == SPARE_NOTHING || (spare != SPARE_TOWER && options->speculative_config)) {
             return runtime;
         }
-        bool is_tower = spare == SPARE_TOWER;
         log_line(&options->log, LOG_WARNING,
-                 "starting again as with %s, since beside the model's %s, %s",
-                 is_tower ? "--language-model-only" : "--no-speculation",
-                 is_tower ? "vision tower" : "drafter", error->message);
-        *(is_tower ? &lesser.language_model_only : &lesser.no_speculation) = true;
+                 "starting again as with %s, since beside the model's %s, %s", SPARES[spare].flag,
+                 SPARES[spare].part, error->message);
+        lesser.language_model_only |= spare == SPARE_TOWER;
+        lesser.no_speculation |= spare == SPARE_DRAFTER;
+        if (spare == SPARE_DFLASH) {
+            lesser.speculative_config = "{\"method\": \"mtp\"}";
+        }
     }
 }
 

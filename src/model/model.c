@@ -199,6 +199,11 @@ int model_drafts(const Model *model)
     return drafter ? drafter->drafts : 0;
 }
 
+bool model_drafter_is_apart(const Model *model)
+{
+    return ranks_any(model)->drafter_is_apart;
+}
+
 bool model_drafts_in_blocks(const Model *model)
 {
     const Drafter *drafter = ranks_any(model)->drafter;

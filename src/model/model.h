@@ -153,6 +153,9 @@ int model_drafts(const Model *model);
  * one. */
 bool model_drafts_in_blocks(const Model *model);
 
+/* Whether it has a drafter that came from a folder of its own. */
+bool model_drafter_is_apart(const Model *model);
+
 typedef struct {
     ImageSettings settings;
     int32_t start_token;

@@ -3,6 +3,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
+#include "kernels/group/group.h"
 #include "model/model_internal.h"
 
 /* A drafter while it is being loaded. */
@@ -176,6 +177,23 @@ static bool copy_head(Drafter *drafter, const Load *model_load, Format plain, Er
     return loaded;
 }
 
+/* A fault may lie in one rank's slice, and one card alone may lack the room. */
+static bool all_ranks_have_it(const Device *device, bool has_it, Error *error)
+{
+    if (!device->peers) {
+        return has_it;
+    }
+    uint64_t all[MAX_RANKS] = {0};
+    if (!group_gather(device, &(uint64_t){has_it}, all, sizeof *all, error)) {
+        return false;
+    }
+    for (int rank = 0; has_it && rank < device->peers->count; rank++) {
+        has_it = all[rank] || error_set(error, ERROR_INVALID,
+                                        "rank %d could not load its share of the drafter", rank);
+    }
+    return has_it;
+}
+
 static bool try_drafter(Model *model, const Load *model_load, const ShippedDrafter *kind,
                         Error *error)
 {
@@ -193,8 +211,10 @@ static bool try_drafter(Model *model, const Load *model_load, const ShippedDraft
         ok = load_parameters(load, description->plain_format, error) &&
              copy_head(finding.drafter, model_load, description->plain_format, error);
     }
+    ok = all_ranks_have_it(model_load->device, ok, error);
     if (ok) {
         model->drafter = finding.drafter;
+        model->drafter_is_apart = !kind;
         finding.drafter = NULL;
         buffer_printf(model_load->sources, "%s\n%s", model->drafter->name, buffer_text(&sources));
     }

@@ -17,7 +17,8 @@ struct Model {
     Digest identity;
     Pass pass;
     Drafter *drafter; /* or NULL */
-    Tower *tower;     /* or NULL */
+    bool drafter_is_apart;
+    Tower *tower; /* or NULL */
     char why_no_tower[sizeof(Error){0}.message];
 
     Device *group;           /* or NULL */

@@ -145,8 +145,8 @@ static bool download_weights(const Remote *remote, const Store *store, Error *er
     return ok;
 }
 
-static bool download_subfolder(const HubRequest *request, const Remote *remote, const Store *store,
-                               Error *error)
+/* A model runs without its drafter, so a failure is only a warning. */
+static void download_subfolder(const HubRequest *request, const Remote *remote, const Store *store)
 {
     static const char *const patterns[] = {"*.safetensors", SHARD_INDEX_NAME, "mask_embedding.pt",
                                            "hf_quant_config.json", config_name};
@@ -159,18 +159,22 @@ static bool download_subfolder(const HubRequest *request, const Remote *remote, 
         pick_files(&remote->files, (const char *const[]){pattern}, 1, &names);
         free(pattern);
     }
-    bool ok = download_files(remote, store, &names, error);
+    Error error = {0};
+    if (!download_files(remote, store, &names, &error)) {
+        log_line(request->log, LOG_WARNING, "skipping %s/: %s", request->subfolder, error.message);
+    }
     file_names_free(&names);
-    return ok;
 }
 
 /* The ref moves last, so until then it still leads to the older, complete copy. */
 static char *complete_snapshot(const HubRequest *request, const Remote *remote, const Store *store,
                                Error *error)
 {
-    bool ok = (request->skip_weights || download_weights(remote, store, error)) &&
-              (!request->subfolder || download_subfolder(request, remote, store, error)) &&
-              store_set_ref(store, request->revision, remote->commit, error);
+    bool ok = request->skip_weights || download_weights(remote, store, error);
+    if (ok && request->subfolder) {
+        download_subfolder(request, remote, store);
+    }
+    ok = ok && store_set_ref(store, request->revision, remote->commit, error);
     return ok ? store_snapshot(store, remote->commit) : NULL;
 }
 
