@@ -211,7 +211,7 @@ static bool try_drafter(Model *model, const Load *model_load, const ShippedDraft
         ok = load_parameters(load, description->plain_format, error) &&
              copy_head(finding.drafter, model_load, description->plain_format, error);
     }
-    ok = all_ranks_have_it(model_load->device, ok, error);
+    ok = all_ranks_have_it(model_load->device, ok, error) && ok;
     if (ok) {
         model->drafter = finding.drafter;
         model->drafter_is_apart = !kind;
