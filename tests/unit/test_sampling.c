@@ -1,4 +1,4 @@
-/* The reference's sampling: each rule of kernels/sampling.h, and the frequencies that they give. */
+/* Each rule of kernels/sampling.h and its frequencies, on the reference and on the CPU. */
 #include "kernels/sampling.h"
 #include "support/one_step.h"
 #include "support/testing.h"
@@ -12,6 +12,7 @@ enum {
 typedef struct {
     Device *device;
     float logits[VOCABULARY];
+    int32_t before_log; /* token 0, which nothing may read */
     int32_t log[4][PAGE_TOKENS];
     SampleOp op;
     OneOfEach ops;
@@ -19,6 +20,8 @@ typedef struct {
     StepBias biases[2];
     int position;
 } Sampler;
+
+static DeviceKind device_kind;
 
 static void set_odds(Sampler *sampler, const double odds[VOCABULARY])
 {
@@ -32,7 +35,7 @@ static int set_up(void **state)
 {
     Sampler *sampler = test_calloc(1, sizeof *sampler);
     Error error;
-    sampler->device = reference_open(&error);
+    sampler->device = device_open(&(DeviceOptions){.kind = device_kind, .threads = 1}, &error);
     sampler->op.logits = (Rows){sampler->logits, VOCABULARY, FORMAT_F32};
     sampler->op.tokens = (PagedLog){(char *)sampler->log, sizeof sampler->log[0]};
     sampler->ops.sample = &sampler->op;
@@ -204,6 +207,16 @@ static void penalties_count_the_prompt_or_only_the_answer(void **state)
     expect_odds(sampler, (double[]){0.25, 6, 4, 4.5, 6});
 }
 
+/* A drafter that leads by a token sees an empty prompt end at -1. */
+static void an_answer_may_start_before_the_log(void **state)
+{
+    Sampler *sampler = *state;
+    memcpy(sampler->log, (int32_t[]){0, 1, 3, 3, 4}, 5 * sizeof(int32_t));
+    sampler->sample.prompt_length = -1;
+    sampler->sample.frequency_penalty = logf(2.0F);
+    expect_odds(sampler, (double[]){1, 4, 1, 1.25, 2});
+}
+
 static void logprobs_are_the_models_own(void **state)
 {
     Sampler *sampler = *state;
@@ -260,9 +273,13 @@ int main(void)
         WITH_SAMPLER(ties_go_to_the_lowest_id),
         WITH_SAMPLER(biases_add_and_ban_and_nan_is_never_drawn),
         WITH_SAMPLER(penalties_count_the_prompt_or_only_the_answer),
+        WITH_SAMPLER(an_answer_may_start_before_the_log),
         WITH_SAMPLER(logprobs_are_the_models_own),
         WITH_SAMPLER(a_target_is_scored_even_if_it_is_impossible),
         WITH_SAMPLER(broken_logits_still_give_a_token),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    device_kind = DEVICE_REFERENCE;
+    int failed = cmocka_run_group_tests_name("reference", tests, NULL, NULL);
+    device_kind = DEVICE_CPU;
+    return failed + cmocka_run_group_tests_name("cpu", tests, NULL, NULL);
 }

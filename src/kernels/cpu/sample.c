@@ -76,7 +76,8 @@ static void penalize(const Draw *draw)
     for (int position = 0; position <= draw->position; position++) {
         draw->counts[*token_log_entry(log, pages, position)] = 0;
     }
-    for (int position = draw->sample->prompt_length; position <= draw->position; position++) {
+    int answer_start = MAX(draw->sample->prompt_length, 0); /* a drafter's may be negative */
+    for (int position = answer_start; position <= draw->position; position++) {
         draw->counts[*token_log_entry(log, pages, position)]++;
     }
     for (int position = 0; position <= draw->position; position++) {
