@@ -10,6 +10,16 @@
 #include "base/memory.h"
 #include "base/ram.h"
 
+/* Scratch arrays lie in one block, so AddressSanitizer must be told where each of them ends. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#define SCRATCH_FENCE SCRATCH_ALIGNMENT
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)0)
+#define SCRATCH_FENCE 0
+#endif
+
 enum {
     BLOCK_ALIGNMENT = 256, /* this much lies before each block, and holds its size */
     SCRATCH_ALIGNMENT = 64,
@@ -132,6 +142,7 @@ void host_device_share(HostDevice *host, int sharers)
 
 void host_device_finish(HostDevice *host)
 {
+    ASAN_UNPOISON_MEMORY_REGION(host->workspace, host->workspace ? host->workspace_bytes : 0);
     host_release(&host->device, host->workspace);
     host_passes_free(host->passes);
     host->passes = NULL;
@@ -147,13 +158,16 @@ void host_device_finish(HostDevice *host)
 void *host_take(HostDevice *host, size_t count, size_t size)
 {
     size_t start = host->taken;
-    host->taken += ROUND_UP(count * size, SCRATCH_ALIGNMENT);
+    host->taken += SCRATCH_FENCE + ROUND_UP(count * size, SCRATCH_ALIGNMENT) + SCRATCH_FENCE;
     if (!host->step) {
         host->workspace_bytes = MAX(host->workspace_bytes, host->taken);
         return NULL;
     }
     assert(host->taken <= host->workspace_bytes);
-    return host->workspace + start;
+    char *array = host->workspace + start + SCRATCH_FENCE;
+    ASAN_POISON_MEMORY_REGION(host->workspace + start, host->taken - start);
+    ASAN_UNPOISON_MEMORY_REGION(array, count * size);
+    return array;
 }
 
 bool host_begin(HostDevice *host)
