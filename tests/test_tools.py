@@ -41,8 +41,11 @@ def bench(nybble):
 
 def test_every_tuned_op_passes_the_check(nybble, device):
     done = run(nybble, "check", "--device", device)
-    assert done.returncode == 0, done.stdout + done.stderr
-    cases = [line.split() for line in done.stdout.splitlines() if line.startswith("ok ")]
+    lines = done.stdout.splitlines()
+    # Hundreds of passes would push a failure out of a log.
+    complaints = "\n".join(line for line in lines if not line.startswith("ok "))
+    assert done.returncode == 0, complaints + done.stderr
+    cases = [line.split() for line in lines if line.startswith("ok ")]
     assert {case[2] for case in cases} == {*OPS, "latent", "hyper", "drafter's", "tower's"}
     assert all(case[1].startswith(device) for case in cases)
     assert done.stdout.endswith(f"\n{len(cases)} passed, 0 failed\n")
