@@ -14,6 +14,7 @@
 
 typedef struct Device Device;
 typedef struct DraftOps DraftOps;
+typedef struct ExchangeOp ExchangeOp;
 typedef struct TowerOps TowerOps;
 
 /* One row for each row of the step (or for each sample), back to back. */
@@ -44,6 +45,9 @@ typedef struct {
 typedef struct {
     Rows rows;
     bool add; /* to what the rows hold, which are then FP32 */
+    /* NULL, or the very next op, which sums these rows over the ranks. A back end may do that as it
+     * makes them, and then need not write them. In host memory. */
+    const ExchangeOp *sum;
 } Output;
 
 /* Some neighbouring columns of rows in the activation format, such as one part of a fused matrix's
@@ -461,14 +465,14 @@ typedef enum {
 
 /* For a model that is split. All ranks run it at the same place in their programs, and all get the
  * same bits in `output`, which is FP32. */
-typedef struct {
+struct ExchangeOp {
     ExchangeKind kind;
     Rows own;                  /* FP32: this rank's term or columns. The op may overwrite them */
     bool has_no_term;          /* of a sum: nothing has written `own`, and it counts as zeros */
     Extent columns[MAX_RANKS]; /* of a join: each rank's, in the output */
     Output output;
     bool samples_only; /* there is a row for each sample */
-} ExchangeOp;
+};
 
 /* Closes a step: fills an outcome for each sample, and puts sampled tokens in their slots. */
 typedef struct {

@@ -4,21 +4,25 @@
 #include "model/towers/tower.h"
 
 /* One of several ranks writes only its term of an output, and add_terms() makes the whole. */
-static Output output_for_rank(const Pass *pass, Output output)
+static ExchangeOp describe_sum(const Pass *pass, Output output, bool has_no_term)
 {
-    return pass->term.data ? (Output){.rows = pass->term} : output;
+    return (ExchangeOp){.own = pass->term, .has_no_term = has_no_term, .output = output};
 }
 
-static Branch branch_for_rank(const Pass *pass, Branch branch)
+static Output output_for_rank(const ExchangeOp *sum)
 {
-    return (Branch){.input = branch.input, .output = output_for_rank(pass, branch.output)};
+    return sum->own.data ? (Output){.rows = sum->own, .sum = sum} : sum->output;
 }
 
-static void add_terms(const Pass *pass, Output output, bool has_no_term)
+static Branch branch_for_rank(Branch branch, const ExchangeOp *sum)
 {
-    if (pass->term.data) {
-        ExchangeOp sum = {.own = pass->term, .has_no_term = has_no_term, .output = output};
-        pass->device->ops->exchange(pass->device, &sum);
+    return (Branch){.input = branch.input, .output = output_for_rank(sum)};
+}
+
+static void add_terms(const Pass *pass, const ExchangeOp *sum)
+{
+    if (sum->own.data) {
+        pass->device->ops->exchange(pass->device, sum);
     }
 }
 
@@ -27,11 +31,12 @@ void forward_embed(const Blueprint *blueprint, const Pass *pass)
     Device *device = pass->device;
     const Weight *embedding = blueprint->embedding;
     Output output = {.rows = pass->residual};
+    ExchangeOp sum = describe_sum(pass, output, !embedding->matrix);
     EmbedOp embed = {
         .table = embedding->matrix,
         .first_token = embedding->spec.parts[0].cut.runs[0].first,
         .tokens = pass_log(pass, pass->token_log),
-        .output = output_for_rank(pass, output).rows,
+        .output = output_for_rank(&sum).rows,
     };
     device->ops->embed(device, &embed);
 
@@ -39,22 +44,24 @@ void forward_embed(const Blueprint *blueprint, const Pass *pass)
         LookupOp lookup = host_table_lookup(embedding->on_host, embed.tokens, output.rows);
         device->ops->lookup(device, &lookup);
     } else {
-        add_terms(pass, output, !embed.table);
+        add_terms(pass, &sum);
     }
 }
 
 void forward_mix(const Layer *layer, const Pass *pass, Branch branch)
 {
-    layer->mixer->methods->run(layer->mixer, pass, branch_for_rank(pass, branch));
-    add_terms(pass, branch.output, layer->mixer->has_no_output);
+    ExchangeOp sum = describe_sum(pass, branch.output, layer->mixer->has_no_output);
+    layer->mixer->methods->run(layer->mixer, pass, branch_for_rank(branch, &sum));
+    add_terms(pass, &sum);
 }
 
 void forward_feed(const Layer *layer, const Pass *pass, Branch branch)
 {
-    if (!layer->ffn->has_no_output) {
-        layer->ffn->methods->run(layer->ffn, pass, branch_for_rank(pass, branch));
+    ExchangeOp sum = describe_sum(pass, branch.output, layer->ffn->has_no_output);
+    if (!sum.has_no_term) {
+        layer->ffn->methods->run(layer->ffn, pass, branch_for_rank(branch, &sum));
     }
-    add_terms(pass, branch.output, layer->ffn->has_no_output);
+    add_terms(pass, &sum);
 }
 
 void forward_layer(const Layer *layer, const Pass *pass)

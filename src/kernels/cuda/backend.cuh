@@ -165,6 +165,7 @@ struct CudaDevice {
     Pass outer_pass; /* the step's own, while a tower's rows are in its place */
     bool measuring;  /* ops only say how much workspace they take */
     bool recording;  /* launches go into a graph */
+    bool owes_sum;   /* over the ranks, which the next kernel may make (see shot.cuh) */
     Error failure;   /* ops return nothing, so the first refusal or failed launch waits here */
 };
 
@@ -198,6 +199,9 @@ bool cuda_allocate(CudaDevice *gpu, T **block, size_t bytes, Error *error)
 
 void cuda_note_launch(CudaDevice *gpu, cudaError_t status);
 void cuda_allow_shared(CudaDevice *gpu, const void *kernel, size_t bytes);
+
+/* Launches the sum that the device owes, if it does. */
+void cuda_settle_sum(CudaDevice *gpu);
 
 /* Hands out the workspace from its start. What an op takes is its own until the next op. */
 struct Scratch {
@@ -237,6 +241,7 @@ void launch(CudaDevice *gpu, void (*kernel)(Parameters...), Grid grid, Arguments
         }
         return;
     }
+    cuda_settle_sum(gpu);
     if (grid.shared_bytes > DEFAULT_DYNAMIC_BYTES) {
         cuda_allow_shared(gpu, reinterpret_cast<const void *>(kernel), grid.shared_bytes);
     }

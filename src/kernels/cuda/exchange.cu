@@ -1,102 +1,25 @@
 /* The exchange op. All ways add the same terms in the same order, so neither the size of a step nor
  * the path changes a bit.
  *
- * A small sum is one shot: a single kernel writes its term to every other rank's box, waits for
- * theirs, and adds them to the output. Each value travels in one 8-byte word with the number of its
- * shot, so it announces itself: there is no fence and no flag, and the wait is one trip over the
- * bus. A block takes SHOT_VALUES values, always the same ones, and counts its own shots.
- *
- * In a large sum each rank gets all terms of some columns and adds them, and then all gather the
- * results, which moves 2 / ranks as many bytes. Those are all-to-alls, and so is a join. */
-#include "kernels/cuda/link.cuh"
+ * A small sum is one shot, as shot.cuh says. In a large sum each rank gets all terms of some columns
+ * and adds them, and then all gather the results, which moves 2 / ranks as many bytes. Those are
+ * all-to-alls, and so is a join. */
+#include "kernels/cuda/shot.cuh"
 
 namespace
 {
 
 constexpr int THREADS = 256;
-constexpr int HELD = SHOT_VALUES / THREADS;
 constexpr int COLUMN_UNIT = sizeof(float4) / sizeof(float);
 
-/* Fills `values` for every other rank. */
-__device__ void await_shots(const Wires &wires, uint32_t shot, float (&values)[MAX_RANKS][HELD])
+/* A thread takes one pair of values. */
+__global__ void __launch_bounds__(THREADS) shot_kernel(const __grid_constant__ Shot shot)
 {
-    Waiter waiter;
-    int missing = 0;
-    do {
-        uint64_t words[MAX_RANKS][HELD];
-#pragma unroll
-        for (int rank = 0; rank < MAX_RANKS; rank++) {
-#pragma unroll
-            for (int i = 0; i < HELD; i++) {
-                words[rank][i] = uint64_t{shot} << 32;
-                if (rank < wires.ranks && rank != wires.rank) {
-                    const volatile uint64_t *block = wires.from[rank]->shots[shot % 2][blockIdx.x];
-                    words[rank][i] = block[i * THREADS + threadIdx.x];
-                }
-            }
-        }
-        missing = -1;
-#pragma unroll
-        for (int rank = 0; rank < MAX_RANKS; rank++) {
-#pragma unroll
-            for (int i = 0; i < HELD; i++) {
-                values[rank][i] = __uint_as_float(static_cast<uint32_t>(words[rank][i]));
-                missing = words[rank][i] >> 32 == shot ? missing : rank;
-            }
-        }
-    } while (missing >= 0 && waiter.goes_on(wires, missing));
-}
-
-/* Threads past the end send zeros, so that no word keeps an old number until that comes again. */
-__global__ void __launch_bounds__(THREADS)
-    shot_kernel(const __grid_constant__ Wires wires, RowRange rows, const float *term,
-                Output output)
-{
-    int count = *rows.end * output.rows.width;
-    int first = blockIdx.x * SHOT_VALUES + threadIdx.x;
-    auto *results = static_cast<float *>(output.rows.data);
+    int pairs = *shot.rows.end * shot.output.rows.width / 2;
+    int first = blockIdx.x * THREADS;
     release_next(); /* which fetches its weights while the term is still being made */
     wait_for_input();
-    if (blockIdx.x * SHOT_VALUES >= count) {
-        return;
-    }
-    uint32_t shot = __ldcg(&wires.tallies->shots[blockIdx.x]) + 1;
-    float own[HELD];
-    float before[HELD];
-#pragma unroll
-    for (int i = 0; i < HELD; i++) {
-        int at = first + i * THREADS;
-        own[i] = term && at < count ? __ldcg(&term[at]) : 0.0F;
-        before[i] = output.add && at < count ? __ldcg(&results[at]) : 0.0F;
-    }
-    for (int turn = 1; turn < wires.ranks; turn++) {
-        volatile uint64_t *block =
-            wires.to[(wires.rank + turn) % wires.ranks]->shots[shot % 2][blockIdx.x];
-#pragma unroll
-        for (int i = 0; i < HELD; i++) {
-            block[i * THREADS + threadIdx.x] = uint64_t{shot} << 32 | __float_as_uint(own[i]);
-        }
-    }
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        wires.tallies->shots[blockIdx.x] = shot;
-    }
-
-    float values[MAX_RANKS][HELD];
-    await_shots(wires, shot, values);
-#pragma unroll
-    for (int i = 0; i < HELD; i++) {
-        float sum = wires.rank == 0 ? own[i] : values[0][i];
-#pragma unroll
-        for (int rank = 1; rank < MAX_RANKS; rank++) {
-            if (rank < wires.ranks) {
-                sum += rank == wires.rank ? own[i] : values[rank][i];
-            }
-        }
-        if (first + i * THREADS < count) {
-            results[first + i * THREADS] = output.add ? sum + before[i] : sum;
-        }
-    }
+    sum_term<1>(shot, {first, min(pairs - first, THREADS)});
 }
 
 struct Addition {
@@ -152,22 +75,50 @@ Rows term_of(const ExchangeOp *op)
     return {op->has_no_term ? nullptr : op->own.data, op->own.width, FORMAT_F32};
 }
 
-/* The most that a rank sends in one shot, to all others together, in blocks. Where ranks share a
- * card, so many may be waiting, and must leave whole multiprocessors to the rank that is late. */
-int most_shot_blocks(const CudaDevice *gpu)
+/* Where ranks share a card, the blocks that wait must leave whole multiprocessors to the rank that
+ * is late. */
+int most_sharing_blocks(const CudaDevice *gpu)
 {
-    return gpu->sharers > 1 ? MIN(gpu->multiprocessors / 2, MAX_SHOT_BLOCKS) : MAX_SHOT_BLOCKS;
+    return gpu->multiprocessors / 2 / (gpu->base.peers->count - 1);
 }
 
-void sum_in_one_shot(CudaDevice *gpu, const ExchangeOp *op, RowRange rows, int blocks)
+size_t most_shot_pairs(const CudaDevice *gpu)
 {
-    const Wires &wires = gpu->link->wires;
-    Extent all = {0, wires.ranks};
-    if (link_meet(gpu, all)) {
-        launch(gpu, shot_kernel, {dim3(blocks), THREADS, 0}, wires, rows,
-               static_cast<const float *>(term_of(op).data), op->output);
-        link_meet(gpu, all);
+    int pairs = MAX_SHOT_PAIRS / (gpu->base.peers->count - 1);
+    return gpu->sharers > 1 ? MIN(most_sharing_blocks(gpu) * THREADS, pairs) : pairs;
+}
+
+size_t count_pairs(RowRange rows, int width)
+{
+    return static_cast<size_t>(rows.capacity) * width / 2;
+}
+
+/* All ranks give the same answer. */
+bool is_one_shot(const CudaDevice *gpu, const ExchangeOp *op, RowRange rows)
+{
+    return !gpu->measuring && !gpu->link->nccl &&
+           count_pairs(rows, op->own.width) <= most_shot_pairs(gpu);
+}
+
+Shot describe_shot(const CudaDevice *gpu, const ExchangeOp *op, RowRange rows)
+{
+    return {gpu->link->wires, rows, static_cast<const float *>(term_of(op).data), op->output};
+}
+
+/* A block that waits must not hold up one that another rank waits for, so all must be resident. */
+bool may_wait_for_ranks(CudaDevice *gpu, const void *kernel, Grid grid)
+{
+    int blocks = grid.blocks.x * grid.blocks.y;
+    if (gpu->sharers > 1) {
+        return blocks <= most_sharing_blocks(gpu);
     }
+    if (grid.shared_bytes > DEFAULT_DYNAMIC_BYTES) {
+        cuda_allow_shared(gpu, kernel, grid.shared_bytes);
+    }
+    int resident = 0;
+    cuda_note_launch(gpu, cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+                              &resident, kernel, grid.threads, grid.shared_bytes));
+    return blocks <= resident * gpu->multiprocessors;
 }
 
 /* Gives each rank the sums of its columns, in the output. */
@@ -218,15 +169,15 @@ void sum(CudaDevice *gpu, const ExchangeOp *op, RowRange rows)
     int others = peers->count - 1;
     assert(width == op->output.rows.width && width % COLUMN_UNIT == 0);
     assert(width >= COLUMN_UNIT * peers->count);
-    size_t blocks = DIVIDE_UP(static_cast<size_t>(rows.capacity) * width, SHOT_VALUES);
-    size_t most_blocks = most_shot_blocks(gpu) / others;
-    bool is_small = blocks <= most_blocks;
-    if (gpu->measuring) { /* a small sum through NCCL may take more than the largest */
-        Scratch{gpu}.take<float>(others * most_blocks * SHOT_VALUES);
-    } else if (is_small && !gpu->link->nccl) {
-        sum_in_one_shot(gpu, op, rows, static_cast<int>(blocks));
+    if (is_one_shot(gpu, op, rows)) {
+        gpu->link->owed = describe_shot(gpu, op, rows);
+        gpu->owes_sum = true;
         return;
     }
+    if (gpu->measuring) { /* a small sum through NCCL may take more than the largest */
+        Scratch{gpu}.take<float2>(others * most_shot_pairs(gpu));
+    }
+    bool is_small = count_pairs(rows, width) <= most_shot_pairs(gpu);
     /* With two ranks, that moves no more bytes. */
     bool all_add_all = is_small || others == 1;
     Extent columns[MAX_RANKS] = {};
@@ -243,9 +194,53 @@ void sum(CudaDevice *gpu, const ExchangeOp *op, RowRange rows)
 
 } // namespace
 
+Shot shot_for_term(CudaDevice *gpu, const Output &output, const void *kernel, Grid grid)
+{
+    const Pass &pass = gpu->pass;
+    bool is_one_row = pass.all.capacity == 1 && pass.generated.capacity == 1;
+    if (!output.sum || !is_one_row || gpu->failure.kind != ERROR_NONE ||
+        !is_one_shot(gpu, output.sum, pass.all) || !may_wait_for_ranks(gpu, kernel, grid)) {
+        return {};
+    }
+    assert(output.rows.width == output.sum->own.width && !output.add);
+    cuda_settle_sum(gpu);
+    gpu->link->has_made_sum = true;
+    return describe_shot(gpu, output.sum, pass.all);
+}
+
+Shot shot_for_norm(CudaDevice *gpu, Rows rows, const void *kernel, Grid grid)
+{
+    if (!gpu->owes_sum) {
+        return {};
+    }
+    const Shot &owed = gpu->link->owed;
+    if (owed.output.rows.data != rows.data || owed.output.rows.width != rows.width ||
+        static_cast<unsigned>(owed.rows.capacity) != grid.blocks.x ||
+        (owed.output.add && grid.blocks.y > 1) || !may_wait_for_ranks(gpu, kernel, grid)) {
+        return {};
+    }
+    gpu->owes_sum = false;
+    return owed;
+}
+
+void cuda_settle_sum(CudaDevice *gpu)
+{
+    if (gpu->owes_sum) {
+        gpu->owes_sum = false;
+        const Shot &owed = gpu->link->owed;
+        dim3 blocks(DIVIDE_UP(count_pairs(owed.rows, owed.output.rows.width), THREADS));
+        launch_with_shot(gpu, shot_kernel, {blocks, THREADS, 0}, owed);
+    }
+}
+
 void cuda_exchange(Device *device, const ExchangeOp *op)
 {
     CudaDevice *gpu = cuda_device(device);
+    cuda_settle_sum(gpu);
+    if (gpu->link->has_made_sum) {
+        gpu->link->has_made_sum = false;
+        return;
+    }
     RowRange rows = op->samples_only ? gpu->pass.samples : gpu->pass.all;
     if (rows.capacity == 0 || gpu->failure.kind != ERROR_NONE) {
         return;

@@ -15,8 +15,7 @@ extern "C" {
 }
 
 enum {
-    SHOT_VALUES = 512, /* that one block of a one-shot sum takes */
-    MAX_SHOT_BLOCKS = 192,
+    MAX_SHOT_PAIRS = 48 << 10, /* of values, that a rank sends in one shot to all others together */
     ROUND_BYTES = 16 << 20, /* of one round of an all-to-all, from all ranks together */
 };
 
@@ -24,13 +23,13 @@ enum {
  * round ahead of the owner, but not two, as it needs the owner's part of the round between. */
 struct Box {
     alignas(256) uint32_t rounds; /* that have arrived */
-    alignas(256) uint64_t shots[2][MAX_SHOT_BLOCKS][SHOT_VALUES];
+    alignas(256) uint4 shots[2][MAX_SHOT_PAIRS];
 };
 
 /* In the rank's own device memory. */
 struct Tallies {
     uint32_t rounds[MAX_RANKS]; /* done with each rank; NCCL counts none */
-    uint32_t shots[MAX_SHOT_BLOCKS];
+    uint32_t shots[MAX_SHOT_PAIRS];
     uint32_t has_given_up; /* a copy that is cheaper to read */
 };
 
@@ -53,6 +52,14 @@ struct Wires {
     uint64_t patience; /* in nanoseconds */
 };
 
+/* A small sum (see shot.cuh). A zeroed one is none. */
+struct Shot {
+    Wires wires;
+    RowRange rows;
+    const float *term; /* NULL stands for zeros */
+    Output output;
+};
+
 struct Link {
     DeviceOptions options;
     bool is_needed; /* planning has met an exchange */
@@ -62,6 +69,8 @@ struct Link {
     bool boxes_are_on_host;
     Nccl *nccl; /* NULL on the other paths */
     uint32_t pulse_seen;
+    bool has_made_sum; /* of the exchange op that comes next */
+    Shot owed;         /* while the device owes a sum */
 };
 
 inline size_t box_half_bytes(int ranks)

@@ -2,6 +2,7 @@
  * product up, and the blend. */
 #include "kernels/cuda/mix.cuh"
 #include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/shot.cuh"
 
 namespace
 {
@@ -9,8 +10,10 @@ namespace
 constexpr int THREADS = 64;
 
 /* The grid is (rows, streams). */
-__global__ void __launch_bounds__(NORM_MAX_THREADS, 2)
-    fold_kernel(Streams streams, Norm norm, const Step *step, Rows normed)
+template <bool SUMS>
+__global__ void __launch_bounds__(NORM_MAX_THREADS, SUMS ? 1 : 2)
+    fold_kernel(const __grid_constant__ Shot shot, Streams streams, Norm norm, const Step *step,
+                Rows normed)
 {
     int row = blockIdx.x;
     int first = blockIdx.y * stream_width(streams);
@@ -19,6 +22,9 @@ __global__ void __launch_bounds__(NORM_MAX_THREADS, 2)
     wait_for_input();
     if (!present) {
         return;
+    }
+    if (SUMS) {
+        sum_row(shot, row, blockIdx.y, streams.count);
     }
     row_norm.run([&](int column) { return fold_octet(streams, row, blockIdx.y, column); },
                  [&](int column, const Octet &values, const Octet &result) {
@@ -118,7 +124,10 @@ void cuda_mix(Device *device, const MixOp *op)
     Scratch scratch = {gpu};
     Rows normed = take_rows(&scratch, streams.values.width);
     Grid folds = {dim3(rows, streams.count), norm_threads(stream_width(streams)), 0};
-    launch(gpu, fold_kernel, folds, streams, op->norm, step, normed);
+    const auto *summing = reinterpret_cast<const void *>(fold_kernel<true>);
+    Shot shot = shot_for_norm(gpu, streams.update, summing, folds);
+    launch_with_shot(gpu, shot.wires.ranks > 0 ? fold_kernel<true> : fold_kernel<false>, folds,
+                     shot, streams, op->norm, step, normed);
 
     Rows low = take_rows(&scratch, op->up->shape.columns);
     if (mix_few(&scratch, *op, normed, low)) {

@@ -1,6 +1,7 @@
 /* From the FP32 residual to the BF16 rows that a product reads. A block takes one row. */
 #include "kernels/cuda/norm.cuh"
 #include "kernels/cuda/product.cuh"
+#include "kernels/cuda/shot.cuh"
 
 namespace
 {
@@ -54,12 +55,17 @@ struct Target {
     }
 };
 
-__global__ void __launch_bounds__(NORM_MAX_THREADS) norm_kernel(Input input, Target target)
+template <bool SUMS>
+__global__ void __launch_bounds__(NORM_MAX_THREADS)
+    norm_kernel(const __grid_constant__ Shot shot, Input input, Target target)
 {
     RowNorm norm(input.norm, input.rows.width);
     int source = target.source();
     wait_for_input();
     if (source != NO_ROW) {
+        if (SUMS) {
+            sum_row(shot, source);
+        }
         norm.run([&](int column) { return load_octet(row_at<float>(input.rows, source) + column); },
                  [&](int column, const Octet &, const Octet &normed) {
                      target.store(column, pack_octet(normed));
@@ -93,7 +99,10 @@ const Bf16 *prepare_input(Scratch *scratch, const Input &input, const Preparatio
         launch(gpu, gather_kernel, grid, input.rows, target);
     } else if (check_norm(width, &gpu->failure)) {
         assert(input.rows.format == FORMAT_F32);
-        launch(gpu, norm_kernel, grid, input, target);
+        const auto *summing = reinterpret_cast<const void *>(norm_kernel<true>);
+        Shot shot = how.of_samples ? Shot{} : shot_for_norm(gpu, input.rows, summing, grid);
+        launch_with_shot(gpu, shot.wires.ranks > 0 ? norm_kernel<true> : norm_kernel<false>, grid,
+                         shot, input, target);
     }
     return rows;
 }

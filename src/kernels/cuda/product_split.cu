@@ -9,6 +9,7 @@
  * Shared memory holds more bytes in flight than registers do. So where a large matrix's band fits
  * there, a group of 8 rows has it staged (see row_product.cuh). */
 #include "kernels/cuda/row_product.cuh"
+#include "kernels/cuda/shot.cuh"
 
 namespace
 {
@@ -92,16 +93,21 @@ __device__ Patch load_patch(const Product &product, int index)
 }
 
 /* `partials` has one for each lane, and the next split's lie `stride` further on. */
-__device__ void store_patch(const Product &product, const Patch &patch, const float4 *partials,
-                            int stride)
+__device__ void add_splits(float2 (&sums)[2], const float4 *partials, int stride)
 {
-    float2 sums[2] = {};
 #pragma unroll 4
     for (int split = 0; split < blockDim.x / WARP; split++) {
         float4 partial = partials[split * stride + lane_index()];
         sums[0] = make_float2(sums[0].x + partial.x, sums[0].y + partial.z);
         sums[1] = make_float2(sums[1].x + partial.y, sums[1].y + partial.w);
     }
+}
+
+__device__ void store_patch(const Product &product, const Patch &patch, const float4 *partials,
+                            int stride)
+{
+    float2 sums[2] = {};
+    add_splits(sums, partials, stride);
     store_sums(product, patch.finish, patch.rows, sums);
 }
 
@@ -114,10 +120,12 @@ __device__ void await_input(const Product &product)
     }
 }
 
-/* The grid is (groups, blocks of bands), so blocks that read the same weights run together. */
-template <Layout LAYOUT, int BANDS, int COLUMNS, int ROUND, int REGISTERS>
+/* The grid is (groups, blocks of bands), so blocks that read the same weights run together. One
+ * that SUMS has one row, and takes the shot. */
+template <Layout LAYOUT, int BANDS, int COLUMNS, int ROUND, int REGISTERS, bool SUMS>
 __global__ void __maxnreg__(REGISTERS)
-    split_kernel(const __grid_constant__ Product product, int split_tiles)
+    split_kernel(const __grid_constant__ Shot shot, const __grid_constant__ Product product,
+                 int split_tiles)
 {
     constexpr int GROUP = COLUMNS * MMA_ROWS;
     constexpr int PATCHES = BANDS * COLUMNS;
@@ -152,8 +160,10 @@ __global__ void __maxnreg__(REGISTERS)
             rows[column] != NO_ROW ? reinterpret_cast<const uint4 *>(input) : NULL;
     }
     Patch patch = load_patch<BANDS, COLUMNS>(product, warp_index() % PATCHES);
+    TermPair term(shot, patch.finish.column, SUMS && warp_index() == 0 && quad_lane() == 0);
     await_input(product);
 
+    term.pairs.claim(shot);
     warp.finish();
 #pragma unroll
     for (int index = 0; index < PATCHES; index++) {
@@ -162,7 +172,12 @@ __global__ void __maxnreg__(REGISTERS)
             make_float4(sum[0], sum[1], sum[2], sum[3]);
     }
     __syncthreads();
-    for (int index = warp_index(); index < PATCHES; index += blockDim.x / WARP) {
+    if (term.is_due()) {
+        float2 sums[2] = {};
+        add_splits(sums, partials, WARP);
+        term.sum(shot, finish_sums(patch.finish, sums[0]));
+    }
+    for (int index = warp_index(); !SUMS && index < PATCHES; index += blockDim.x / WARP) {
         if (index != warp_index()) {
             patch = load_patch<BANDS, COLUMNS>(product, index);
         }
@@ -222,7 +237,14 @@ void launch_tiling(CudaDevice *gpu, const Product &product)
         dim3(group_count(product, COLUMNS * MMA_ROWS), DIVIDE_UP(product.weights.bands, BANDS));
     grid.threads = splits * WARP;
     grid.shared_bytes = sizeof(float4) * splits * BANDS * COLUMNS * WARP;
-    launch(gpu, split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS>, grid, product, split_tiles);
+    auto *kernel = split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS, false>;
+    Shot shot = {};
+    if constexpr (BANDS * COLUMNS == 1) {
+        auto *summing = split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS, true>;
+        shot = shot_for_term(gpu, product.output, reinterpret_cast<const void *>(summing), grid);
+        kernel = shot.wires.ranks > 0 ? summing : kernel;
+    }
+    launch_with_shot(gpu, kernel, grid, shot, product, split_tiles);
 }
 
 bool staging_pays(const CudaDevice *gpu, const Product &product, const Pieces &pieces)

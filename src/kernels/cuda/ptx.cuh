@@ -208,6 +208,22 @@ __device__ inline void prefetch(const void *start, int bytes)
 #endif
 }
 
+/* For memory that another card writes or polls. Each half arrives whole. */
+__device__ inline uint4 load_volatile(const uint4 *from)
+{
+    uint4 words;
+    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "l"(from));
+    return words;
+}
+
+__device__ inline void store_volatile(uint4 *to, uint4 words)
+{
+    asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
+                 "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
 __device__ inline float fast_exp2(float value)
 {
     float result;

@@ -1,6 +1,7 @@
 /* The kernels for one generated row (see single.cuh). A block takes one band. Its first warp asks
  * for the weights, and finishes the sums. */
 #include "kernels/cuda/norm.cuh"
+#include "kernels/cuda/shot.cuh"
 #include "kernels/cuda/single.cuh"
 
 namespace
@@ -19,8 +20,9 @@ struct Dense {
     Pieces pieces[2];
 };
 
-template <int WHICH, bool NORMS>
-__device__ void run_dense(const Dense &dense, int band, RowProduct::Shared &shared)
+template <int WHICH, bool NORMS, bool SUMS>
+__device__ void run_dense(const Shot &shot, const Dense &dense, int band,
+                          RowProduct::Shared &shared)
 {
     const Single &single = dense.single;
     const Product &product = single.products[WHICH];
@@ -39,13 +41,15 @@ __device__ void run_dense(const Dense &dense, int band, RowProduct::Shared &shar
     RowNorm norm(NORMS ? single.input.norm : Norm{}, single.input.rows.width);
     Task task(pieces, 0, warp_index());
     Bf16 *row = block.row();
+    bool stores =
+        warp_index() == 0 && quad_lane() == 0 && finish.column < product.weights.output_width;
+    TermPair term(shot, finish.column, SUMS && stores);
     if (!single.alongside) {
         wait_for_input();
     }
 
+    term.pairs.claim(shot);
     bool adds_pair = product.output.add && product.weights.output_width % 2 == 0;
-    bool stores =
-        warp_index() == 0 && quad_lane() == 0 && finish.column < product.weights.output_width;
     auto *residual = reinterpret_cast<float2 *>(output_at<float>(product, 0, finish.column));
     float2 old = adds_pair && stores ? *residual : float2{};
     if (NORMS) {
@@ -65,7 +69,9 @@ __device__ void run_dense(const Dense &dense, int band, RowProduct::Shared &shar
     __syncthreads();
     if (stores) {
         float2 sums[1] = {block.total(0)};
-        if (adds_pair) { /* as store_sums() would, but with the load long done */
+        if (term.is_due()) {
+            term.sum(shot, finish_sums(finish, sums[0]));
+        } else if (adds_pair) { /* as store_sums() would, but with the load long done */
             float2 sum = finish_sums(finish, sums[0]);
             *residual = make_float2(old.x + sum.x, old.y + sum.y);
         } else {
@@ -77,16 +83,17 @@ __device__ void run_dense(const Dense &dense, int band, RowProduct::Shared &shar
     }
 }
 
-/* The grid is the first product's bands, then the second's. */
-template <bool NORMS>
-__global__ void __maxnreg__(REGISTERS) dense_kernel(const __grid_constant__ Dense dense)
+/* The grid is the first product's bands, then the second's. Only one that SUMS can take a shot. */
+template <bool NORMS, bool SUMS>
+__global__ void __maxnreg__(REGISTERS)
+    dense_kernel(const __grid_constant__ Shot shot, const __grid_constant__ Dense dense)
 {
     __shared__ RowProduct::Shared shared;
     int first_bands = dense.single.products[0].weights.bands;
     if (blockIdx.x < first_bands) {
-        run_dense<0, NORMS>(dense, blockIdx.x, shared);
+        run_dense<0, NORMS, SUMS>(shot, dense, blockIdx.x, shared);
     } else {
-        run_dense<1, NORMS>(dense, blockIdx.x - first_bands, shared);
+        run_dense<1, NORMS, false>(shot, dense, blockIdx.x - first_bands, shared);
     }
 }
 
@@ -191,7 +198,7 @@ struct Mixture {
 /* A piece is one choice's band. The logits are older than the kernel before. */
 template <Layout LAYOUT, int HELD>
 __global__ void __maxnreg__(REGISTERS)
-    contract_kernel(const __grid_constant__ Routing routing,
+    contract_kernel(const __grid_constant__ Shot shot, const __grid_constant__ Routing routing,
                     const __grid_constant__ Product product, const __grid_constant__ Pieces pieces,
                     const Bf16 *shared_expert, int32_t *routed_experts)
 {
@@ -213,9 +220,11 @@ __global__ void __maxnreg__(REGISTERS)
     compute_now(piece);
     compute_now(first_split);
     compute_now(stride);
+    int column = blockIdx.x * BAND_ROWS + 2 * quad_index();
+    TermPair term(shot, column, warp_index() == 0 && quad_lane() == 0);
     wait_for_input();
 
-    int column = blockIdx.x * BAND_ROWS + 2 * quad_index();
+    term.pairs.claim(shot);
     auto *to = reinterpret_cast<float2 *>(output_at<float>(product, 0, column));
     float2 total = {};
     uint32_t of_shared = 0;
@@ -235,7 +244,9 @@ __global__ void __maxnreg__(REGISTERS)
         return;
     }
     total = mixture.add_to(total, block, of_shared);
-    if (quad_lane() == 0) {
+    if (term.is_due()) {
+        term.sum(shot, total);
+    } else if (quad_lane() == 0) {
         *to = total;
     }
     if (blockIdx.x == 0 && threadIdx.x == 0) {
@@ -277,7 +288,14 @@ void multiply_single(CudaDevice *gpu, const Single &single)
     }
     Grid grid = {dim3(bands), dense.pieces[0].splits * WARP,
                  weight_bytes + single.input.rows.width * sizeof(Bf16)};
-    launch(gpu, single.input.norm.weight ? dense_kernel<true> : dense_kernel<false>, grid, dense);
+    const Output &output = single.products[0].output;
+    if (single.input.norm.weight) {
+        launch(gpu, dense_kernel<true, false>, grid, Shot{}, dense);
+    } else if (output.sum) {
+        launch_for_term(gpu, dense_kernel<false, true>, grid, output, dense);
+    } else {
+        launch(gpu, dense_kernel<false, false>, grid, Shot{}, dense);
+    }
 }
 
 void expand_single(CudaDevice *gpu, const Routing &routing, const Product &gate_up)
@@ -300,7 +318,7 @@ void contract_single(CudaDevice *gpu, const Routing &routing, const Product &dow
     Grid grid = {dim3(down.weights.bands), warps_a_piece * routing.top_k * WARP,
                  pieces_bytes(pieces) + routing.top_k * columns_of(down) * sizeof(Bf16)};
     with_experts(routing, pieces, [&](auto layout, auto held) {
-        launch(gpu, contract_kernel<layout.value, held.value>, grid, routing, down, pieces, shared,
-               gpu->pass.routed_experts);
+        launch_for_term(gpu, contract_kernel<layout.value, held.value>, grid, down.output, routing,
+                        down, pieces, shared, gpu->pass.routed_experts);
     });
 }

@@ -132,6 +132,7 @@ bool run_pass(CudaDevice *gpu, const Pass &pass, Error *error)
     gpu->pass = pass;
     gpu->failure = {};
     plan.program.run(&gpu->base, plan.program.context);
+    cuda_settle_sum(gpu);
     if (pass.recorded_stage == STAGE_MODEL) {
         launch(gpu, publish_kernel, {1, PUBLISH_THREADS, 0}, plan.frame, plan.outcomes,
                plan.published);

@@ -126,7 +126,8 @@ static void run_exchanges(Device *device, const void *context)
         .kind = described->kind,
         .own = {.width = columns_of(run, own).count, .format = FORMAT_F32},
         .has_no_term = described->lacks_a_term && own == RANK_WITHOUT_TERM,
-        .output = {{.width = described->width, .format = FORMAT_F32}, described->add},
+        .output = {.rows = {.width = described->width, .format = FORMAT_F32},
+                   .add = described->add},
     };
     for (int rank = 0; rank < device->peers->count; rank++) {
         op.columns[rank] = columns_of(run, rank);
