@@ -307,6 +307,18 @@ def test_the_fallback_has_the_bits_of_peer_memory(serve, model, device):
 
 
 @ON_GPU
+@pytest.mark.parametrize("width", [256, 6144, 8192])
+def test_a_sum_has_the_same_bits_in_any_kernel(serve, tiny_model, width, device):
+    """Alone, the product down makes it, in another kernel at each width. In a batch a norm does."""
+    folder = tiny_model("llama", intermediate_size=width, mlp_bias=True)
+    server = serve(folder, *on(device), "-tp", 2, "--max-num-seqs", 4, "--no-enable-prefix-caching")
+    request = {"max_tokens": 12, "temperature": 0, "logprobs": 1, "ignore_eos": True}
+    [alone] = server.complete(PROMPT[:5], **request)["choices"]
+    batch = server.complete([PROMPT[:5]] * 4, **request)["choices"]
+    assert [choice["logprobs"] for choice in batch] == [alone["logprobs"]] * 4
+
+
+@ON_GPU
 def test_nccl_has_the_bits_of_peer_memory(serve, model, device, mpirun, nccl):
     flags = [*on(device), "-tp", 3, "--max-num-seqs", 2]
     processes = serve(model("qwen3_5_moe"), *flags, launcher=mpirun(3))

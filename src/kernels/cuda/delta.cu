@@ -16,6 +16,7 @@ constexpr int ROW_LANES = 8;
 constexpr int ROWS = DELTA_WIDTH * ROW_LANES / THREADS; /* of the matrix, a thread */
 constexpr int OCTETS = DELTA_WIDTH / 8 / ROW_LANES;     /* of a row, a thread */
 constexpr int HEAD_LANES = DELTA_WIDTH / 8;
+constexpr int CONVOLVING_THREADS = 2 * WARP;
 
 template <bool BY_CHANNEL>
 struct Shared {
@@ -117,6 +118,14 @@ __device__ void load_matrix(Share (&matrix)[ROWS], const DeltaState *state, int 
     }
 }
 
+__device__ void store_matrix(const Share (&matrix)[ROWS], DeltaState *state)
+{
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+        matrix[row].store(state->matrix[value_of(row)]);
+    }
+}
+
 /* Each of these is read only after another load has come back, and is far from L2. */
 template <bool BY_CHANNEL>
 __device__ void prefetch_constants(const DeltaOp &op, const Lookback &first, int head,
@@ -150,14 +159,15 @@ __device__ void prefetch_constants(const DeltaOp &op, const Lookback &first, int
     }
 }
 
-/* The first two warps make the head's queries, keys and values, sixteen lanes for each and sixteen
+/* Two warps make the head's queries, keys and values, sixteen lanes for each and sixteen
  * to spare. A run's rows have places of their own in the ring, so they go there at once. */
 template <bool BY_CHANNEL>
 __device__ void convolve_rows(const DeltaOp &op, const Lookback &first, int head,
                               Shared<BY_CHANNEL> &shared)
 {
-    bool spare = threadIdx.x / HEAD_LANES > DELTA_VALUE;
-    int part = min(threadIdx.x / HEAD_LANES, DELTA_VALUE);
+    int place = threadIdx.x % CONVOLVING_THREADS / HEAD_LANES;
+    bool spare = place > DELTA_VALUE;
+    int part = min(place, DELTA_VALUE);
     int column = threadIdx.x % HEAD_LANES * 8;
     int channel = first_channel(op.shape, part, head) + column;
     bool owns = part == DELTA_VALUE || head % (op.shape.value_heads / op.shape.key_heads) == 0;
@@ -226,10 +236,11 @@ __device__ void run_row(Share (&matrix)[ROWS], DeltaState *state, Shared<BY_CHAN
     }
 }
 
-/* The grid is (value heads, rows). The block of a run's first row does the whole run. With fewer
- * RESIDENT blocks on a multiprocessor, each has the registers to run faster. */
-template <bool BY_CHANNEL, int RESIDENT>
-__global__ void __launch_bounds__(THREADS, RESIDENT)
+/* The grid is (value heads, rows). The block of a run's first row does the whole run. Of FEW
+ * blocks, each has a multiprocessor to itself. Its convolving warps are then two more, which hold
+ * nothing of the matrix, and so need not wait for it. */
+template <bool BY_CHANNEL, bool FEW>
+__global__ void __launch_bounds__(THREADS + (FEW ? CONVOLVING_THREADS : 0), FEW ? 1 : 2)
     delta_kernel(const __grid_constant__ DeltaOp op, const __grid_constant__ History history,
                  const Step *step)
 {
@@ -243,16 +254,19 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
     }
     int count = first.sequence.row_count;
     DeltaState *state = delta_state(op, first.sequence.slot, head, BY_CHANNEL);
-    prefetch_constants<BY_CHANNEL>(op, first, head, state);
+    bool holds_matrix = !FEW || threadIdx.x < THREADS;
     Share matrix[ROWS] = {};
-    load_matrix<BY_CHANNEL>(matrix, state, first.position);
+    if (holds_matrix) {
+        prefetch_constants<BY_CHANNEL>(op, first, head, state);
+        load_matrix<BY_CHANNEL>(matrix, state, first.position);
+    }
 
-    /* The last four warps finish the rows, sixteen lanes each. */
+    /* The last four of those warps finish the rows, sixteen lanes each. */
     int finished = threadIdx.x / HEAD_LANES - (THREADS / HEAD_LANES - RUN);
     int finished_row = first.row + min(finished, count - 1);
     int column = threadIdx.x % HEAD_LANES * 8;
     Octet gate = {};
-    if (warp_index() < 2) {
+    if (FEW ? !holds_matrix : threadIdx.x < CONVOLVING_THREADS) {
         convolve_rows(op, first, head, shared);
     } else {
         wait_for_input();
@@ -267,11 +281,13 @@ __global__ void __launch_bounds__(THREADS, RESIDENT)
             weigh_row(op, first.row + lane_index(), head, shared);
         }
     }
-#pragma unroll
-    for (int row = 0; row < ROWS; row++) {
-        matrix[row].store(state->matrix[value_of(row)]);
+    if (holds_matrix) {
+        store_matrix(matrix, state);
     }
     __syncthreads();
+    if (!holds_matrix) {
+        return;
+    }
 
     for (int i = 0; i < count; i++) {
         run_row(matrix, state, shared, i);
@@ -298,8 +314,9 @@ void delta_generated(CudaDevice *gpu, const DeltaOp &op)
            (BY_CHANNEL ? sizeof(DeltaChannelState) : sizeof(DeltaState)));
     int rows = gpu->pass.generated.capacity;
     bool few = op.shape.value_heads * rows <= 2 * gpu->multiprocessors;
-    launch(gpu, few ? delta_kernel<BY_CHANNEL, 1> : delta_kernel<BY_CHANNEL, 2>,
-           {dim3(op.shape.value_heads, rows), THREADS, 0}, op, delta_history(op), gpu->pass.step);
+    Grid grid = {dim3(op.shape.value_heads, rows), THREADS + (few ? CONVOLVING_THREADS : 0), 0};
+    launch(gpu, few ? delta_kernel<BY_CHANNEL, true> : delta_kernel<BY_CHANNEL, false>, grid, op,
+           delta_history(op), gpu->pass.step);
 }
 
 bool check_shape(const DeltaShape &shape, Error *error)

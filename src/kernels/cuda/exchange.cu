@@ -1,9 +1,9 @@
 /* The exchange op. All ways add the same terms in the same order, so neither the size of a step nor
  * the path changes a bit.
  *
- * A small sum is one shot, as shot.cuh says. In a large sum each rank gets all terms of some columns
- * and adds them, and then all gather the results, which moves 2 / ranks as many bytes. Those are
- * all-to-alls, and so is a join. */
+ * A small sum is one shot, as shot.cuh says. In a large sum each rank gets all terms of some
+ * columns and adds them, and then all gather the results, which moves 2 / ranks as many bytes.
+ * Those are all-to-alls, and so is a join. */
 #include "kernels/cuda/shot.cuh"
 
 namespace
@@ -229,7 +229,7 @@ void cuda_settle_sum(CudaDevice *gpu)
         gpu->owes_sum = false;
         const Shot &owed = gpu->link->owed;
         dim3 blocks(DIVIDE_UP(count_pairs(owed.rows, owed.output.rows.width), THREADS));
-        launch_with_shot(gpu, shot_kernel, {blocks, THREADS, 0}, owed);
+        ShotKernels(shot_kernel, shot_kernel).launch_with(gpu, {blocks, THREADS, 0}, owed);
     }
 }
 

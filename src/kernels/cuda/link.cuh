@@ -16,7 +16,7 @@ extern "C" {
 
 enum {
     MAX_SHOT_PAIRS = 48 << 10, /* of values, that a rank sends in one shot to all others together */
-    ROUND_BYTES = 16 << 20, /* of one round of an all-to-all, from all ranks together */
+    ROUND_BYTES = 16 << 20,    /* of one round of an all-to-all, from all ranks together */
 };
 
 /* Two halves for all-to-alls follow it. Halves take turns, here and there: a sender can be one

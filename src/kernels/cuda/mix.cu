@@ -124,10 +124,8 @@ void cuda_mix(Device *device, const MixOp *op)
     Scratch scratch = {gpu};
     Rows normed = take_rows(&scratch, streams.values.width);
     Grid folds = {dim3(rows, streams.count), norm_threads(stream_width(streams)), 0};
-    const auto *summing = reinterpret_cast<const void *>(fold_kernel<true>);
-    Shot shot = shot_for_norm(gpu, streams.update, summing, folds);
-    launch_with_shot(gpu, shot.wires.ranks > 0 ? fold_kernel<true> : fold_kernel<false>, folds,
-                     shot, streams, op->norm, step, normed);
+    ShotKernels(fold_kernel<false>, fold_kernel<true>)
+        .launch_for_norm(gpu, folds, streams.update, streams, op->norm, step, normed);
 
     Rows low = take_rows(&scratch, op->up->shape.columns);
     if (mix_few(&scratch, *op, normed, low)) {

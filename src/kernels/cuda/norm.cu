@@ -99,10 +99,9 @@ const Bf16 *prepare_input(Scratch *scratch, const Input &input, const Preparatio
         launch(gpu, gather_kernel, grid, input.rows, target);
     } else if (check_norm(width, &gpu->failure)) {
         assert(input.rows.format == FORMAT_F32);
-        const auto *summing = reinterpret_cast<const void *>(norm_kernel<true>);
-        Shot shot = how.of_samples ? Shot{} : shot_for_norm(gpu, input.rows, summing, grid);
-        launch_with_shot(gpu, shot.wires.ranks > 0 ? norm_kernel<true> : norm_kernel<false>, grid,
-                         shot, input, target);
+        Rows in_order = how.of_samples ? Rows{} : input.rows;
+        ShotKernels(norm_kernel<false>, norm_kernel<true>)
+            .launch_for_norm(gpu, grid, in_order, input, target);
     }
     return rows;
 }

@@ -238,13 +238,12 @@ void launch_tiling(CudaDevice *gpu, const Product &product)
     grid.threads = splits * WARP;
     grid.shared_bytes = sizeof(float4) * splits * BANDS * COLUMNS * WARP;
     auto *kernel = split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS, false>;
-    Shot shot = {};
     if constexpr (BANDS * COLUMNS == 1) {
-        auto *summing = split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS, true>;
-        shot = shot_for_term(gpu, product.output, reinterpret_cast<const void *>(summing), grid);
-        kernel = shot.wires.ranks > 0 ? summing : kernel;
+        ShotKernels(kernel, split_kernel<LAYOUT, BANDS, COLUMNS, ROUND, REGISTERS, true>)
+            .launch_for_term(gpu, grid, product.output, product, split_tiles);
+    } else {
+        launch(gpu, kernel, grid, Shot{}, product, split_tiles);
     }
-    launch_with_shot(gpu, kernel, grid, shot, product, split_tiles);
 }
 
 bool staging_pays(const CudaDevice *gpu, const Product &product, const Pieces &pieces)
@@ -267,6 +266,9 @@ void launch_layout(CudaDevice *gpu, const Product &product)
     } else if (group == MMA_ROWS && weights.band_tiles > 3 * MAX_SPLITS) {
         /* Two of the largest blocks fit on a multiprocessor. */
         launch_tiling<LAYOUT, 1, 1, holds_fp4(LAYOUT) ? 2 : 1, 64>(gpu, product);
+    } else if (group == MMA_ROWS && LAYOUT == LAYOUT_BF16 && weights.bands > gpu->multiprocessors) {
+        /* Likewise of these, which are only just too wide to be staged. */
+        launch_tiling<LAYOUT_BF16, 1, 1, 2, 80>(gpu, product);
     } else if (group == MMA_ROWS) {
         /* With 80 registers, a small matrix's blocks are all resident at once. */
         launch_tiling<LAYOUT, 1, 1, 4, holds_fp4(LAYOUT) ? 80 : 128>(gpu, product);

@@ -19,12 +19,12 @@
 enum {
     /* What a shot adds to a pair's tally. Blocks that all want the same pair each add a part. */
     TALLY_STEP = STREAMS_MAX_COUNT,
-    RANKS_A_POLL = 4,
 };
 
 /* One thread's pairs. It must call claim() after wait_for_input(), and before the others. */
 template <int HELD>
 struct ShotPairs {
+    static constexpr int RANKS_A_POLL = HELD == 1 ? 4 : 2; /* as registers allow */
     int first;
     int stride;
     int end;
@@ -144,10 +144,10 @@ struct ShotPairs {
 struct TermPair {
     ShotPairs<1> pairs;
 
-    /* Before the wait. The pair is idle if the kernel takes no shot. */
-    __device__ TermPair(const Shot &shot, int column, bool stores)
+    /* Before the wait. A graph's step may have no row, and then there is no shot. */
+    __device__ TermPair(const Shot &shot, int column, bool takes_shot)
     {
-        bool is_due = stores && shot.wires.ranks > 0 && *shot.rows.end > 0;
+        bool is_due = takes_shot && *shot.rows.end > 0;
         pairs.first = column / 2;
         pairs.stride = 0;
         pairs.end = is_due ? INT_MAX : 0;
@@ -200,30 +200,46 @@ __device__ inline void sum_row(const Shot &shot, int row, int block = 0, int blo
 
 /* ---- exchange.cu ---- */
 
-/* Each gives the shot if the kernel may take it, and otherwise a zeroed one. The first is for the
- * last kernel of an op that writes `output`. The second is for one that norms all of `rows`. */
+/* Each gives the shot if the kernel may take it, and otherwise a zeroed one. */
 Shot shot_for_term(CudaDevice *gpu, const Output &output, const void *kernel, Grid grid);
 Shot shot_for_norm(CudaDevice *gpu, Rows rows, const void *kernel, Grid grid);
 
-/* Launches a kernel whose first parameter is a shot, which may be a zeroed one. */
-template <typename... Parameters, typename... Arguments>
-void launch_with_shot(CudaDevice *gpu, void (*kernel)(Shot, Parameters...), Grid grid,
-                      const Shot &shot, Arguments... arguments)
-{
-    Extent all = {0, shot.wires.ranks};
-    if (all.count == 0) {
-        launch(gpu, kernel, grid, shot, arguments...);
-    } else if (link_meet(gpu, all)) {
-        launch(gpu, kernel, grid, shot, arguments...);
-        link_meet(gpu, all);
-    }
-}
+/* A kernel that can take a shot has it as its first parameter, and comes in two forms. */
+template <typename... Parameters>
+struct ShotKernels {
+    void (*plain)(Shot, Parameters...);
+    void (*summing)(Shot, Parameters...);
 
-/* Likewise the last kernel of an op that writes `output`. */
-template <typename... Parameters, typename... Arguments>
-void launch_for_term(CudaDevice *gpu, void (*kernel)(Shot, Parameters...), Grid grid,
-                     const Output &output, Arguments... arguments)
-{
-    Shot shot = shot_for_term(gpu, output, reinterpret_cast<const void *>(kernel), grid);
-    launch_with_shot(gpu, kernel, grid, shot, arguments...);
-}
+    ShotKernels(void (*without)(Shot, Parameters...), void (*with)(Shot, Parameters...))
+        : plain(without), summing(with)
+    {
+    }
+
+    template <typename... Arguments>
+    void launch_with(CudaDevice *gpu, Grid grid, const Shot &shot, Arguments... arguments) const
+    {
+        Extent all = {0, shot.wires.ranks};
+        if (all.count == 0) {
+            launch(gpu, plain, grid, shot, arguments...);
+        } else if (link_meet(gpu, all)) {
+            launch(gpu, summing, grid, shot, arguments...);
+            link_meet(gpu, all);
+        }
+    }
+
+    /* As the last kernel of an op that writes `output`. */
+    template <typename... Arguments>
+    void launch_for_term(CudaDevice *gpu, Grid grid, Output output, Arguments... arguments) const
+    {
+        const auto *kernel = reinterpret_cast<const void *>(summing);
+        launch_with(gpu, grid, shot_for_term(gpu, output, kernel, grid), arguments...);
+    }
+
+    /* As a norm of `rows`, whose grid is (rows, blocks that read the same). */
+    template <typename... Arguments>
+    void launch_for_norm(CudaDevice *gpu, Grid grid, Rows rows, Arguments... arguments) const
+    {
+        const auto *kernel = reinterpret_cast<const void *>(summing);
+        launch_with(gpu, grid, shot_for_norm(gpu, rows, kernel, grid), arguments...);
+    }
+};

@@ -9,6 +9,7 @@ namespace
 
 /* Few enough that a kernel's blocks and the next one's fit on the GPU together. */
 constexpr int REGISTERS = 48;
+constexpr int REGISTER_FILE = 64 * 1024; /* of a multiprocessor */
 
 __host__ __device__ int columns_of(const Product &product)
 {
@@ -83,7 +84,7 @@ __device__ void run_dense(const Shot &shot, const Dense &dense, int band,
     }
 }
 
-/* The grid is the first product's bands, then the second's. Only one that SUMS can take a shot. */
+/* The grid is the first product's bands, then the second's. One that SUMS takes a shot. */
 template <bool NORMS, bool SUMS>
 __global__ void __maxnreg__(REGISTERS)
     dense_kernel(const __grid_constant__ Shot shot, const __grid_constant__ Dense dense)
@@ -196,7 +197,7 @@ struct Mixture {
 };
 
 /* A piece is one choice's band. The logits are older than the kernel before. */
-template <Layout LAYOUT, int HELD>
+template <Layout LAYOUT, int HELD, bool SUMS>
 __global__ void __maxnreg__(REGISTERS)
     contract_kernel(const __grid_constant__ Shot shot, const __grid_constant__ Routing routing,
                     const __grid_constant__ Product product, const __grid_constant__ Pieces pieces,
@@ -221,7 +222,7 @@ __global__ void __maxnreg__(REGISTERS)
     compute_now(first_split);
     compute_now(stride);
     int column = blockIdx.x * BAND_ROWS + 2 * quad_index();
-    TermPair term(shot, column, warp_index() == 0 && quad_lane() == 0);
+    TermPair term(shot, column, SUMS && warp_index() == 0 && quad_lane() == 0);
     wait_for_input();
 
     term.pairs.claim(shot);
@@ -229,7 +230,7 @@ __global__ void __maxnreg__(REGISTERS)
     float2 total = {};
     uint32_t of_shared = 0;
     if (warp_index() == 0) {
-        total = product.output.add ? *to : total;
+        total = !SUMS && product.output.add ? *to : total;
         of_shared = shared_expert ? *reinterpret_cast<const uint32_t *>(shared_expert + column) : 0;
     }
     Bf16 *row = block.row() + piece * columns_of(product);
@@ -288,20 +289,22 @@ void multiply_single(CudaDevice *gpu, const Single &single)
     }
     Grid grid = {dim3(bands), dense.pieces[0].splits * WARP,
                  weight_bytes + single.input.rows.width * sizeof(Bf16)};
-    const Output &output = single.products[0].output;
     if (single.input.norm.weight) {
         launch(gpu, dense_kernel<true, false>, grid, Shot{}, dense);
-    } else if (output.sum) {
-        launch_for_term(gpu, dense_kernel<false, true>, grid, output, dense);
     } else {
-        launch(gpu, dense_kernel<false, false>, grid, Shot{}, dense);
+        ShotKernels(dense_kernel<false, false>, dense_kernel<false, true>)
+            .launch_for_term(gpu, grid, single.products[0].output, dense);
     }
 }
 
 void expand_single(CudaDevice *gpu, const Routing &routing, const Product &gate_up)
 {
     Pieces pieces = whole_bands(gpu, gate_up.weights, 1);
-    Grid grid = {dim3(gate_up.weights.bands, routing.top_k), DIVIDE_UP(pieces.splits, 2) * WARP,
+    /* A warp takes two splits, unless all blocks are resident with one each. */
+    int resident = gpu->multiprocessors * (REGISTER_FILE / (REGISTERS * pieces.splits * WARP));
+    int splits_a_warp = gate_up.weights.bands * routing.top_k <= resident ? 1 : 2;
+    Grid grid = {dim3(gate_up.weights.bands, routing.top_k),
+                 DIVIDE_UP(pieces.splits, splits_a_warp) * WARP,
                  pieces_bytes(pieces) + columns_of(gate_up) * sizeof(Bf16)};
     with_experts(routing, pieces, [&](auto layout, auto held) {
         launch(gpu, expand_kernel<layout.value, held.value>, grid, routing, gate_up, pieces);
@@ -318,7 +321,9 @@ void contract_single(CudaDevice *gpu, const Routing &routing, const Product &dow
     Grid grid = {dim3(down.weights.bands), warps_a_piece * routing.top_k * WARP,
                  pieces_bytes(pieces) + routing.top_k * columns_of(down) * sizeof(Bf16)};
     with_experts(routing, pieces, [&](auto layout, auto held) {
-        launch_for_term(gpu, contract_kernel<layout.value, held.value>, grid, down.output, routing,
-                        down, pieces, shared, gpu->pass.routed_experts);
+        ShotKernels(contract_kernel<layout.value, held.value, false>,
+                    contract_kernel<layout.value, held.value, true>)
+            .launch_for_term(gpu, grid, down.output, routing, down, pieces, shared,
+                             gpu->pass.routed_experts);
     });
 }
