@@ -307,11 +307,27 @@ def test_the_fallback_has_the_bits_of_peer_memory(serve, model, device):
 
 
 @ON_GPU
-@pytest.mark.parametrize("width", [256, 6144, 8192])
-def test_a_sum_has_the_same_bits_in_any_kernel(serve, tiny_model, width, device):
+@pytest.mark.parametrize(
+    ("family", "width", "quantization"),
+    [
+        ("llama", 256, None),
+        ("llama", 6144, None),
+        ("llama", 8192, None),
+        ("llama", 256, "nvfp4"),
+        ("qwen3_moe", 256, "nvfp4"),
+        ("qwen3_moe", 256, "mxfp4"),
+    ],
+)
+def test_a_sum_has_the_same_bits_in_any_kernel(
+    serve, tiny_model, family, width, quantization, device
+):
     """Alone, the product down makes it, in another kernel at each width. In a batch a norm does."""
-    folder = tiny_model("llama", intermediate_size=width, mlp_bias=True)
-    server = serve(folder, *on(device), "-tp", 2, "--max-num-seqs", 4, "--no-enable-prefix-caching")
+    sizes = {"intermediate_size": width, "mlp_bias": True}
+    if family == "qwen3_moe":
+        sizes = {"moe_intermediate_size": width, "head_dim": 64}
+    flags = ["-tp", 2, "--max-num-seqs", 4, "--no-enable-prefix-caching"]
+    flags += ["-q", quantization] if quantization else []
+    server = serve(tiny_model(family, **sizes), *on(device), *flags)
     request = {"max_tokens": 12, "temperature": 0, "logprobs": 1, "ignore_eos": True}
     [alone] = server.complete(PROMPT[:5], **request)["choices"]
     batch = server.complete([PROMPT[:5]] * 4, **request)["choices"]
@@ -367,7 +383,7 @@ def test_check_tests_the_exchange(nybble, device, ranks):
     command = [nybble, "check", "--device", device, "--share-gpu", "-tp", str(ranks)]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "9 passed, 0 failed" in result.stdout
+    assert "15 passed, 0 failed" in result.stdout
 
 
 def test_bench_times_one_rank_alone(nybble, model, device):

@@ -236,9 +236,9 @@ __device__ void run_row(Share (&matrix)[ROWS], DeltaState *state, Shared<BY_CHAN
     }
 }
 
-/* The grid is (value heads, rows). The block of a run's first row does the whole run. Of FEW
- * blocks, each has a multiprocessor to itself. Its convolving warps are then two more, which hold
- * nothing of the matrix, and so need not wait for it. */
+/* The grid is (value heads, rows). The block of a run's first row does the whole run. With FEW
+ * blocks, one at a time is resident on a multiprocessor. Its convolving warps are then two more,
+ * which hold nothing of the matrix, and so need not wait for it. */
 template <bool BY_CHANNEL, bool FEW>
 __global__ void __launch_bounds__(THREADS + (FEW ? CONVOLVING_THREADS : 0), FEW ? 1 : 2)
     delta_kernel(const __grid_constant__ DeltaOp op, const __grid_constant__ History history,
@@ -261,7 +261,7 @@ __global__ void __launch_bounds__(THREADS + (FEW ? CONVOLVING_THREADS : 0), FEW 
         load_matrix<BY_CHANNEL>(matrix, state, first.position);
     }
 
-    /* The last four of those warps finish the rows, sixteen lanes each. */
+    /* The last four warps that hold it finish the rows, sixteen lanes each. */
     int finished = threadIdx.x / HEAD_LANES - (THREADS / HEAD_LANES - RUN);
     int finished_row = first.row + min(finished, count - 1);
     int column = threadIdx.x % HEAD_LANES * 8;

@@ -105,7 +105,8 @@ Shot describe_shot(const CudaDevice *gpu, const ExchangeOp *op, RowRange rows)
     return {gpu->link->wires, rows, static_cast<const float *>(term_of(op).data), op->output};
 }
 
-/* A block that waits must not hold up one that another rank waits for, so all must be resident. */
+/* A block that waits must not hold up one that another rank waits for, so all must fit at once.
+ * Should fewer be resident after all, the ranks still agree on which: blocks start in order. */
 bool may_wait_for_ranks(CudaDevice *gpu, const void *kernel, Grid grid)
 {
     int blocks = grid.blocks.x * grid.blocks.y;
@@ -204,7 +205,7 @@ Shot shot_for_term(CudaDevice *gpu, const Output &output, const void *kernel, Gr
     }
     assert(output.rows.width == output.sum->own.width && !output.add);
     cuda_settle_sum(gpu);
-    gpu->link->has_made_sum = true;
+    gpu->link->made = output.sum;
     return describe_shot(gpu, output.sum, pass.all);
 }
 
@@ -237,8 +238,9 @@ void cuda_exchange(Device *device, const ExchangeOp *op)
 {
     CudaDevice *gpu = cuda_device(device);
     cuda_settle_sum(gpu);
-    if (gpu->link->has_made_sum) {
-        gpu->link->has_made_sum = false;
+    if (gpu->link->made) {
+        assert(gpu->link->made == op);
+        gpu->link->made = nullptr;
         return;
     }
     RowRange rows = op->samples_only ? gpu->pass.samples : gpu->pass.all;

@@ -23,7 +23,7 @@ enum {
  * round ahead of the owner, but not two, as it needs the owner's part of the round between. */
 struct Box {
     alignas(256) uint32_t rounds; /* that have arrived */
-    alignas(256) uint4 shots[2][MAX_SHOT_PAIRS];
+    alignas(256) ulonglong2 shots[2][MAX_SHOT_PAIRS];
 };
 
 /* In the rank's own device memory. */
@@ -69,8 +69,8 @@ struct Link {
     bool boxes_are_on_host;
     Nccl *nccl; /* NULL on the other paths */
     uint32_t pulse_seen;
-    bool has_made_sum; /* of the exchange op that comes next */
-    Shot owed;         /* while the device owes a sum */
+    const ExchangeOp *made; /* NULL, or the next op, whose sum a product has made */
+    Shot owed;              /* while the device owes a sum */
 };
 
 inline size_t box_half_bytes(int ranks)

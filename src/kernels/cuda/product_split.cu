@@ -177,7 +177,10 @@ __global__ void __maxnreg__(REGISTERS)
         add_splits(sums, partials, WARP);
         term.sum(shot, finish_sums(patch.finish, sums[0]));
     }
-    for (int index = warp_index(); !SUMS && index < PATCHES; index += blockDim.x / WARP) {
+    if (SUMS) {
+        return;
+    }
+    for (int index = warp_index(); index < PATCHES; index += blockDim.x / WARP) {
         if (index != warp_index()) {
             patch = load_patch<BANDS, COLUMNS>(product, index);
         }
@@ -267,7 +270,7 @@ void launch_layout(CudaDevice *gpu, const Product &product)
         /* Two of the largest blocks fit on a multiprocessor. */
         launch_tiling<LAYOUT, 1, 1, holds_fp4(LAYOUT) ? 2 : 1, 64>(gpu, product);
     } else if (group == MMA_ROWS && LAYOUT == LAYOUT_BF16 && weights.bands > gpu->multiprocessors) {
-        /* Likewise of these, which are only just too wide to be staged. */
+        /* With 128 registers, some of the blocks would ask for their weights late. */
         launch_tiling<LAYOUT_BF16, 1, 1, 2, 80>(gpu, product);
     } else if (group == MMA_ROWS) {
         /* With 80 registers, a small matrix's blocks are all resident at once. */

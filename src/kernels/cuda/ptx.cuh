@@ -208,20 +208,19 @@ __device__ inline void prefetch(const void *start, int bytes)
 #endif
 }
 
-/* For memory that another card writes or polls. Each half arrives whole. */
-__device__ inline uint4 load_volatile(const uint4 *from)
+/* For memory that another card writes or polls. Each of the two words arrives whole. */
+__device__ inline ulonglong2 load_volatile(const ulonglong2 *from)
 {
-    uint4 words;
-    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+    ulonglong2 words;
+    asm volatile("ld.volatile.global.v2.u64 {%0, %1}, [%2];"
+                 : "=l"(words.x), "=l"(words.y)
                  : "l"(from));
     return words;
 }
 
-__device__ inline void store_volatile(uint4 *to, uint4 words)
+__device__ inline void store_volatile(ulonglong2 *to, ulonglong2 words)
 {
-    asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words.x),
-                 "r"(words.y), "r"(words.z), "r"(words.w));
+    asm volatile("st.volatile.global.v2.u64 [%0], {%1, %2};" ::"l"(to), "l"(words.x), "l"(words.y));
 }
 
 __device__ inline float fast_exp2(float value)

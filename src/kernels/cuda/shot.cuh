@@ -3,15 +3,16 @@
  * shot, so it announces itself: there is no fence and no flag, and the wait is one trip over the
  * bus.
  *
- * A launch would cost more than that, so a kernel that runs anyway takes the shot:
+ * A launch would cost more than that, so a kernel that runs anyway takes the shot. That is the
+ * first of these that can:
  *
- *     one generated row    the product that makes the term, as it ends. The next product does the
- *                          norm, as on one rank
- *     otherwise            the norm of the rows that the sum is added to
- *     failing those        a kernel of its own, before whatever is launched next
+ *     the product that makes the term    as it ends, in a step of one generated row. The next
+ *                                        product does the norm, as on one rank
+ *     the norm that reads the sum        if it is the next launch. Until then the sum is owed
+ *     a kernel of its own                just before the next launch
  *
- * Each pair of values has its own place in the boxes, and counts its own shots. So it is nothing to
- * a rank which kernel another one uses. */
+ * Each pair of values has its own place in the boxes, and counts its own shots. So ranks may use
+ * different kernels for the same sum. */
 #pragma once
 
 #include "kernels/cuda/link.cuh"
@@ -21,7 +22,7 @@ enum {
     TALLY_STEP = STREAMS_MAX_COUNT,
 };
 
-/* One thread's pairs. It must call claim() after wait_for_input(), and before the others. */
+/* One thread's pairs. It calls claim() after wait_for_input(), then send(), then finish(). */
 template <int HELD>
 struct ShotPairs {
     static constexpr int RANKS_A_POLL = HELD == 1 ? 4 : 2; /* as registers allow */
@@ -61,7 +62,7 @@ struct ShotPairs {
         return numbers[i] / TALLY_STEP + 1;
     }
 
-    __device__ uint4 *words_in(Box *box, int i) const
+    __device__ ulonglong2 *words_in(Box *box, int i) const
     {
         return &box->shots[number(i) % 2][pair(i)];
     }
@@ -82,14 +83,13 @@ struct ShotPairs {
         float2 sums[HELD] = {};
 #pragma unroll 1
         for (int first_rank = 0; first_rank < shot.wires.ranks; first_rank += RANKS_A_POLL) {
-            uint4 words[RANKS_A_POLL][HELD];
+            ulonglong2 words[RANKS_A_POLL][HELD];
             await_terms(shot.wires, first_rank, own, words);
 #pragma unroll
             for (int r = 0; r < RANKS_A_POLL; r++) {
                 if (first_rank + r < shot.wires.ranks) {
                     for_each([&](int i) {
-                        float2 term = {__uint_as_float(words[r][i].x),
-                                       __uint_as_float(words[r][i].z)};
+                        float2 term = untag(words[r][i]);
                         sums[i] = first_rank + r == 0 ? term : add_pairs(sums[i], term);
                     });
                 }
@@ -106,15 +106,21 @@ struct ShotPairs {
         return make_float2(left.x + right.x, left.y + right.y);
     }
 
-    __device__ uint4 tag(float2 values, int i) const
+    __device__ ulonglong2 tag(float2 values, int i) const
     {
-        return make_uint4(__float_as_uint(values.x), number(i), __float_as_uint(values.y),
-                          number(i));
+        uint64_t high = uint64_t{number(i)} << 32;
+        return make_ulonglong2(high | __float_as_uint(values.x), high | __float_as_uint(values.y));
+    }
+
+    __device__ static float2 untag(ulonglong2 words)
+    {
+        return make_float2(__uint_as_float(static_cast<uint32_t>(words.x)),
+                           __uint_as_float(static_cast<uint32_t>(words.y)));
     }
 
     /* All loads of a try wait together. */
     __device__ void await_terms(const Wires &wires, int first_rank, const float2 (&own)[HELD],
-                                uint4 (&words)[RANKS_A_POLL][HELD]) const
+                                ulonglong2 (&words)[RANKS_A_POLL][HELD]) const
     {
         Waiter waiter;
         int missing = 0;
@@ -132,7 +138,8 @@ struct ShotPairs {
 #pragma unroll
             for (int r = 0; r < RANKS_A_POLL; r++) {
                 for_each([&](int i) {
-                    bool has_come = words[r][i].y == number(i) && words[r][i].w == number(i);
+                    bool has_come =
+                        words[r][i].x >> 32 == number(i) && words[r][i].y >> 32 == number(i);
                     missing = has_come ? missing : first_rank + r;
                 });
             }

@@ -12,6 +12,7 @@
 enum {
     TIMED_STEPS = 5,
     RANK_WITHOUT_TERM = 1,
+    NORMED_OUTPUTS = MATRIX_ROW_UNIT,
 };
 
 /* One step. Each of its exchanges has data of its own, so that a stale buffer shows. */
@@ -24,12 +25,29 @@ typedef struct {
     bool is_prompt;
     bool add;
     bool lacks_a_term;
+    /* A GPU fuses a small sum with the op before or after it, so these cases have a linear op
+     * there. The first gives its columns: it makes the one row of the term. The second norms the
+     * sum. */
+    int product_before;
+    bool norm_after;
 } Case;
 
 static const Case CASES[] = {
     {"sum, 1 row of 2560", EXCHANGE_SUM, 1, 2560, 100, .add = true},
     {"sum, 3 rows of 192, a rank with no term", EXCHANGE_SUM, 3, 192, 99, .lacks_a_term = true},
     {"sum, 8 rows of 2560", EXCHANGE_SUM, 8, 2560, 31, .add = true},
+    {"sum, 1 row of 2560, after a product", EXCHANGE_SUM, 1, 2560, 100, .add = true,
+     .product_before = 64},
+    {"sum, 1 row of 2560, after a wide product", EXCHANGE_SUM, 1, 2560, 9, .add = true,
+     .product_before = 3072},
+    {"sum, 1 row of 128, after a product or no term", EXCHANGE_SUM, 1, 128, 99,
+     .lacks_a_term = true, .product_before = 64},
+    {"sum, 1 row of 128, after a wide product", EXCHANGE_SUM, 1, 128, 9, .add = true,
+     .product_before = 4096},
+    {"sum, 4 rows of 2560, before a norm", EXCHANGE_SUM, 4, 2560, 31, .add = true,
+     .norm_after = true},
+    {"sum, 2 rows of 4160, before a norm", EXCHANGE_SUM, 2, 4160, 9, .lacks_a_term = true,
+     .norm_after = true},
     {"sum, 100 rows of 2560, a rank with no term", EXCHANGE_SUM, 100, 2560, 7,
      .lacks_a_term = true},
     {"sum, 5 prompt rows of 128", EXCHANGE_SUM, 5, 128, 9, .is_prompt = true, .add = true},
@@ -45,6 +63,8 @@ typedef struct {
     const Case *described;
     float *terms[MAX_RANKS];
     float *outputs[MAX_RANKS];
+    Matrix *matrices[MAX_RANKS]; /* of the linear op, if the case has one */
+    void *spare_rows[MAX_RANKS]; /* zeros for it to read, or room for it to write */
     size_t wrong[MAX_RANKS];
 } Run;
 
@@ -105,6 +125,29 @@ static float *make_values(Device *device, int owner, size_t count, Error *error)
     return placed;
 }
 
+static bool make_linear(Run *run, Device *device, int rank, Error *error)
+{
+    const Case *described = run->described;
+    if (described->product_before == 0 && !described->norm_after) {
+        return true;
+    }
+    MatrixShape shape = {
+        .format = FORMAT_BF16,
+        .experts = 1,
+        .columns = described->norm_after ? described->width : described->product_before,
+        .part_count = 1,
+        .part_rows = {described->norm_after ? NORMED_OUTPUTS : described->width},
+    };
+    size_t bytes = values_in(run, 1, shape.columns) * sizeof(float);
+    run->spare_rows[rank] = device->methods->allocate(device, bytes, error);
+    if (!run->spare_rows[rank]) {
+        return false;
+    }
+    run->matrices[rank] = device->methods->matrix_create(device, &shape, error);
+    return run->matrices[rank] &&
+           device->methods->matrix_randomize(device, run->matrices[rank], rank, 1, error);
+}
+
 static bool make_buffers(const void *arguments, int rank, Error *error)
 {
     Run *run = *(Run *const *)arguments;
@@ -114,7 +157,34 @@ static bool make_buffers(const void *arguments, int rank, Error *error)
     size_t outputs = values_in(run, exchanges, run->described->width);
     run->terms[rank] = make_values(device, rank, terms, error);
     run->outputs[rank] = run->terms[rank] ? make_values(device, MAX_RANKS, outputs, error) : NULL;
-    return run->outputs[rank] != NULL;
+    return run->outputs[rank] && make_linear(run, device, rank, error);
+}
+
+/* The input is zeros, so the product is exactly its bias. It goes to the row after that. */
+static void make_term(const Run *run, Device *device, ExchangeOp *sum)
+{
+    int rank = device->peers->rank;
+    float *bias = sum->own.data;
+    sum->own.data = bias + sum->own.width;
+    LinearOp product = {
+        .input = {.rows = {run->spare_rows[rank], run->described->product_before,
+                           device->activation_format}},
+        .matrix = run->matrices[rank],
+        .bias = bias,
+        .output = {.rows = sum->own, .sum = sum},
+    };
+    device->ops->linear(device, &product);
+}
+
+static void norm_sum(const Run *run, Device *device, Rows sum)
+{
+    int rank = device->peers->rank;
+    LinearOp product = {
+        .input = {sum, {.weight = run->terms[rank], .epsilon = 1}},
+        .matrix = run->matrices[rank],
+        .output = {.rows = {run->spare_rows[rank], NORMED_OUTPUTS, FORMAT_F32}},
+    };
+    device->ops->linear(device, &product);
 }
 
 static void run_exchanges(Device *device, const void *context)
@@ -135,7 +205,13 @@ static void run_exchanges(Device *device, const void *context)
     for (int i = 0; i < described->exchanges; i++) {
         op.own.data = run->terms[own] + values_in(run, i, op.own.width);
         op.output.rows.data = run->outputs[own] + values_in(run, i, described->width);
+        if (described->product_before > 0 && !op.has_no_term) {
+            make_term(run, device, &op);
+        }
         device->ops->exchange(device, &op);
+        if (described->norm_after) {
+            norm_sum(run, device, op.output.rows);
+        }
     }
 }
 
@@ -240,6 +316,8 @@ static bool run_case(const Check *check, Device *group, const Case *described, C
         Device *device = group_rank(group, rank);
         device->methods->release(device, run->terms[rank]);
         device->methods->release(device, run->outputs[rank]);
+        device->methods->release(device, run->spare_rows[rank]);
+        device->methods->matrix_destroy(device, run->matrices[rank]);
     }
     free(run);
     return ok;
