@@ -11,7 +11,7 @@ FLAGS = ["-tp", 3, "--share-gpu", "--threads", 1, "--max-num-seqs", 1]
 FLAGS += ["--kv-cache-memory-bytes", "16M"]
 PAST_THE_FAULT = {"prompt": [1] * 90, "max_tokens": 200, "ignore_eos": True}
 # A failure must not have to wait for the deadline, so it gets one that outlasts the test.
-DEADLINES = {"fail": 3600, "hang": 1, "dawdle": 1}
+DEADLINES = {"fail": 3600, "vanish": 3600, "hang": 1, "dawdle": 1}
 GPU_DEADLINE_FACTOR = 4  # the driver takes a while to start
 FELL_OFF = "rank 1: the device fell off the bus"
 
@@ -46,6 +46,7 @@ def assert_failed(status, ranks):
         ("fail", "load", "threads", FELL_OFF),
         ("fail", "load", "processes", FELL_OFF),
         ("hang", "load", "threads", r"rank 1 hangs: it has got nowhere for \d s while loading"),
+        ("hang", "load", "processes", r"rank 1 hangs: it has got nowhere for \d s while loading"),
     ],
 )
 def test_a_fault_at_the_start(serve_with, fault, when, ranks, message):
@@ -77,3 +78,14 @@ def test_a_load_may_outlast_the_deadline_while_it_gets_on(serve_with):
     """The others wait for the slow rank's 16 pieces, of a tenth of a second each."""
     with serve_with("dawdle", "load") as server:
         assert server.complete([1], max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_peer_memory_that_loses_writes_is_given_up(serve, serve_with, tiny_model, device):
+    request = {"prompt": [1] * 9, "max_tokens": 9, "temperature": 0, "logprobs": 1}
+    with serve_with("vanish", "probe") as server:
+        assert "through peer memory: nothing from rank 1 reaches rank 0 in 2 s" in server.log
+        assert "exchange: through pinned host memory" in server.log
+        found = server.complete(**request)["choices"]
+    sound = serve(tiny_model("llama"), *FLAGS, "--device", device)
+    assert found == sound.complete(**request)["choices"]

@@ -2,7 +2,9 @@
  *
  * FAULT holds what goes wrong ("fail", "hang" or "dawdle") and when: at "open", during the "load",
  * or in the middle of the "step" whose first row is at FATAL_POSITION. A GPU's host only
- * launches that step, so there the other ranks' GPUs are left waiting in the middle of it. */
+ * launches that step, so there the other ranks' GPUs are left waiting in the middle of it.
+ *
+ * With "vanish", its GPU seems to run the first probe of a path, but nothing reaches the others. */
 #include <setjmp.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -23,7 +25,11 @@ static struct {
     DeviceMethods methods;
     Ops ops;
     jmp_buf out_of_step;
+    bool is_planning;
+    int probes;
 } saboteur;
+
+static _Thread_local bool drops_launches;
 
 static bool fault_has(const char *word)
 {
@@ -51,6 +57,21 @@ static bool matrix_write(Device *device, Matrix *matrix, const MatrixPiece *piec
 {
     return survives("load") ? saboteur.real_methods->matrix_write(device, matrix, piece, error)
                             : fall_off(error);
+}
+
+static bool plan(Device *device, Program program, StepCounts limits, Error *error)
+{
+    saboteur.is_planning = true;
+    bool ok = saboteur.real_methods->plan(device, program, limits, error);
+    saboteur.is_planning = false;
+    return ok;
+}
+
+/* Planning uploads only each probe's pattern. */
+static bool upload(Device *device, void *to, const void *from, size_t bytes, Error *error)
+{
+    drops_launches = fault_has("vanish") && saboteur.is_planning && saboteur.probes++ == 0;
+    return saboteur.real_methods->upload(device, to, from, bytes, error);
 }
 
 static bool is_fatal(const Step *step)
@@ -91,6 +112,8 @@ static Device *open_faulty(Opener *open, const DeviceOptions *options, Error *er
         saboteur.methods = *device->methods;
         saboteur.ops = *device->ops;
         saboteur.methods.matrix_write = matrix_write;
+        saboteur.methods.plan = plan;
+        saboteur.methods.upload = upload;
         saboteur.methods.submit = submit;
         saboteur.ops.attention = attention;
         device->methods = &saboteur.methods;
@@ -114,6 +137,15 @@ Opener open_faulty_gpu __asm__("__wrap_cuda_open");
 Device *open_faulty_gpu(const DeviceOptions *options, Error *error)
 {
     return open_faulty(real_cuda_open, options, error);
+}
+
+typedef int KernelLauncher(const void *config, const void *kernel, void **arguments);
+KernelLauncher real_launch __asm__("__real_cudaLaunchKernelExC");
+KernelLauncher launch_or_drop __asm__("__wrap_cudaLaunchKernelExC");
+
+int launch_or_drop(const void *config, const void *kernel, void **arguments)
+{
+    return drops_launches ? 0 : real_launch(config, kernel, arguments);
 }
 #endif
 
