@@ -12,7 +12,7 @@ FLAGS += ["--kv-cache-memory-bytes", "16M"]
 PAST_THE_FAULT = {"prompt": [1] * 90, "max_tokens": 200, "ignore_eos": True}
 # A failure must not have to wait for the deadline, so it gets one that outlasts the test.
 DEADLINES = {"fail": 3600, "vanish": 3600, "hang": 1, "dawdle": 1}
-GPU_DEADLINE_FACTOR = 4  # the driver takes a while to start
+GPU_DEADLINE_FACTOR = 9  # the driver and NCCL take a while to start
 FELL_OFF = "rank 1: the device fell off the bus"
 
 
