@@ -25,11 +25,9 @@ typedef struct {
     bool is_prompt;
     bool add;
     bool lacks_a_term;
-    /* A GPU fuses a small sum with the op before or after it, so these cases have a linear op
-     * there. The first gives its columns: it makes the one row of the term. The second norms the
-     * sum. */
-    int product_before;
+    /* A GPU fuses a small sum with a linear op after or before it. */
     bool norm_after;
+    int product_before; /* its columns; it makes the one row of the term */
 } Case;
 
 static const Case CASES[] = {
