@@ -19,6 +19,9 @@ QUERY_KEY_SIZE = 1.5  # attention scores have its square as their deviation
 # Rounding often changes an indexer's last choice. Under sharper attention a few such rows would
 # outweigh all others, and the calibrated bound would hold only by luck.
 SPARSE_QUERY_KEY_SIZE = 1.2
+# A head norm so near to 1 would hardly be missed. So the query's is this much larger, and the
+# key's this much smaller, which leaves the scores as they are.
+SPARSE_NORM_SKEW = 2
 ROUTER_SIZE = 2.0
 GATE_SIZE = 1.5  # of what goes into a sigmoid
 DELTA_MEMORY = (400, 8)  # in tokens, of the first head and of the last
@@ -109,8 +112,9 @@ class Maker:
         self.linear(f"{scope}.o_proj", (hidden, heads * width), 1.5, bias)
         if config["model_type"] != "llama":
             size = SPARSE_QUERY_KEY_SIZE if is_sparse else QUERY_KEY_SIZE
-            self.norm(f"{scope}.q_norm", width, size)
-            self.norm(f"{scope}.k_norm", width, size)
+            skew = SPARSE_NORM_SKEW if is_sparse else 1
+            self.norm(f"{scope}.q_norm", width, size * skew)
+            self.norm(f"{scope}.k_norm", width, size / skew)
         if is_sparse:
             self.indexer(f"{scope}.indexer")
 
