@@ -52,8 +52,10 @@ __device__ inline void arrive(uint64_t *barrier)
 /* The n-th filling goes to stage n % STAGES. A barrier's phase flips each time it completes. */
 template <int STAGES>
 struct Ring {
-    uint64_t full[STAGES];
+    /* In this order, a producer finds the second by adding to the address of the first. Racecheck
+     * misses a fill() whose offset is negative, and then reports races that are not there. */
     uint64_t empty[STAGES];
+    uint64_t full[STAGES];
 
     /* The whole block calls this. A filling has `bulk_copiers` calls of fill_in_bulk(). */
     __device__ void open(int bulk_copiers)

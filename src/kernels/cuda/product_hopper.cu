@@ -142,9 +142,6 @@ __device__ void produce(const Product &product, int groups, Shared<LAYOUT, BITS>
 
         for (int tile = 0; tile < weights.band_tiles; tile += TILES, filling++) {
             shared.ring.await_empty(filling);
-            /* The ring has seen to this already, but racecheck cannot always follow it. */
-            commit_copies();
-            await_own_copies<STAGES - 1>();
             if (lane_index() < COPIERS) {
                 /* A stage has room for a header, which only a run's first tile brings. */
                 int absent = tile % RUN_TILES == 0 ? 0 : header_bytes(LAYOUT);
