@@ -5,7 +5,8 @@
     python bench/sanitize.py memory.json --tool memcheck
 
 The whole check runs first without the tool, which must pass, and names the cases. The record keeps
-those and what has been clean, for one build. The status is 0 once all of it has been.
+those and what has been clean, for one build. A job that was stopped comes back in smaller parts.
+The status is 0 once all of it has been clean.
 """
 
 import argparse
@@ -58,6 +59,27 @@ class Job:
         return "|".join(self.cases) + part
 
 
+def deal_launches(case: str, first: int, last: int) -> list[Job]:
+    """Even jobs from launch `first` up to `last`, and one for all the rest."""
+    even = [Job((case,), i, LAUNCHES_A_JOB) for i in range(first, last, LAUNCHES_A_JOB)]
+    return [*even, Job((case,), last)]
+
+
+def divide(job: Job) -> list[Job]:
+    """Smaller jobs that do the same work; none for one launch, or for one short case."""
+    if len(job.cases) > 1:
+        return [Job((case,)) for case in job.cases]
+    if job.launches > 1:
+        half = job.launches // 2
+        return [
+            Job(job.cases, job.first_launch, half),
+            Job(job.cases, job.first_launch + half, job.launches - half),
+        ]
+    if job.is_part and job.launches == 0:
+        return deal_launches(job.cases[0], job.first_launch, 2 * job.first_launch)
+    return []
+
+
 def plan_jobs(cases: list[str]) -> list[Job]:
     """The short ones come first, as they try the most kernels in the least time."""
     short = [case for case in cases if not LONG_CONTEXT.search(case)]
@@ -65,13 +87,12 @@ def plan_jobs(cases: list[str]) -> list[Job]:
     for case in cases:
         if context := LONG_CONTEXT.search(case):
             last = int(context[1].replace(",", "")) // POSITIONS_A_JOB * LAUNCHES_A_JOB
-            jobs += [Job((case,), i, LAUNCHES_A_JOB) for i in range(0, last, LAUNCHES_A_JOB)]
-            jobs.append(Job((case,), last))
+            jobs += deal_launches(case, 0, last)
     return jobs
 
 
 class Record:
-    """The cases of one build, and the seconds of each job that was clean."""
+    """One build's cases, the seconds of each job that was clean, and the jobs that were stopped."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.path: Path = options.record
@@ -79,6 +100,7 @@ class Record:
         self.subject = {"build": build, "--tool": options.tool, "--only": options.only}
         self.cases: list[str] = []
         self.clean: dict[str, float] = {}
+        self.stopped: set[str] = set()
         if self.path.exists():
             self.read()
         self.save()  # a path that cannot be written fails before any work
@@ -90,17 +112,30 @@ class Record:
                 if saved["subject"][name] != value:
                     raise BenchError(f"{self.path} is for another {name}: name a new file")
             self.cases, self.clean = list(saved["cases"]), dict(saved["clean"])
+            self.stopped = set(saved.get("stopped", []))
         except (KeyError, TypeError, ValueError) as error:
             raise BenchError(f"{self.path} is not a record that this script wrote") from error
 
     def save(self) -> None:
-        saved = {"subject": self.subject, "cases": self.cases, "clean": self.clean}
+        saved = {
+            "subject": self.subject,
+            "cases": self.cases,
+            "clean": self.clean,
+            "stopped": sorted(self.stopped),
+        }
         draft = self.path.with_name(f"{self.path.name}.{os.getpid()}")
         draft.write_text(json.dumps(saved, indent=2) + "\n", encoding="utf-8")
         draft.replace(self.path)
 
+    def left_of(self, job: Job) -> list[Job]:
+        if str(job) in self.clean:
+            return []
+        if str(job) in self.stopped and (parts := divide(job)):
+            return [left for part in parts for left in self.left_of(part)]
+        return [job]
+
     def jobs_left(self) -> list[Job]:
-        return [job for job in plan_jobs(self.cases) if str(job) not in self.clean]
+        return [left for job in plan_jobs(self.cases) for left in self.left_of(job)]
 
 
 def list_cases(options: argparse.Namespace) -> list[str]:
@@ -168,7 +203,9 @@ class Run:
         verdict = judge(self.job, self.tool, status, output)
         if verdict == "clean":
             record.clean[str(self.job)] = round(seconds, 1)
-            record.save()
+        elif verdict == "stopped":
+            record.stopped.add(str(self.job))
+        record.save()
         print(f"{verdict:<7} {seconds:5.0f} s  {self.job}", flush=True)
         if verdict == "FAIL":
             print(f"{output}Its status was {self.process.returncode}.", flush=True)

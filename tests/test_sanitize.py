@@ -66,9 +66,23 @@ def test_every_case_runs_once_and_a_second_run_has_nothing_left(run, record, cap
     assert run([BANNER, CHECK, CLEAN]) == (0, [])
 
 
-def test_the_jobs_of_a_long_case_leave_out_no_launch(run):
+@pytest.mark.parametrize(
+    ("stopped", "more_jobs"),
+    [
+        ([], 0),
+        (["0 to 5", "0 to 2", "0 to 0", "1 to 2"], 3),
+        (["36 to the last"], 6),
+        (["36 to the last", "42 to 47", "72 to the last"], 6 + 1 + 12),
+    ],
+)
+def test_the_jobs_of_a_long_case_leave_out_no_launch(run, record, stopped, more_jobs):
+    _, planned = run([BANNER], "--only", LONG)
+    saved = json.loads(record.read_text())
+    saved["stopped"] = [f"{LONG} (launches {launches})" for launches in stopped]
+    record.write_text(json.dumps(saved))
+
     status, calls = run([BANNER, CHECK, CLEAN], "--only", LONG, "--jobs", 1)
-    assert status == 0 and len(calls) > 2
+    assert status == 0 and len(calls) == len(planned) + more_jobs > 2
     assert set(cases_of(calls)) == {LONG}
     covered = 0
     for call in calls:
@@ -101,18 +115,22 @@ def has_ended(process_id):
         return True
 
 
-def test_the_time_limit_ends_a_job_with_its_children_and_keeps_the_rest(run, tmp_path, capsys):
+def test_the_time_limit_ends_a_job_with_its_children_and_divides_it(run, tmp_path, capsys):
     first_fails = f"mkdir {tmp_path}/once || {{ {CHECK}; {CLEAN}; exit; }}"
     _, calls = run([BANNER, first_fails], "--jobs", 1)
     capsys.readouterr()
 
     hangs = f"sleep 600 & echo $! >{tmp_path}/child; wait"
     assert run([BANNER, hangs], "--seconds", 3, "--jobs", 1) == (1, calls[:1])
-    assert "0 jobs failed, and 1 are left" in capsys.readouterr().out
+    assert f"0 jobs failed, and {sanitize.CASES_A_JOB} are left" in capsys.readouterr().out
     while not has_ended((tmp_path / "child").read_text().strip()):
         time.sleep(0.05)
 
-    assert run([BANNER, CHECK, CLEAN], "--jobs", 1) == (0, calls[:1])
+    status, parts = run([BANNER, CHECK, CLEAN], "--jobs", 1)
+    assert status == 0
+    assert sorted(value_of("check", part) for part in parts) == cases_of(calls[:1])
+    assert not any("--force-blocking-launches" in part for part in parts)
+    assert run([]) == (0, [])
 
 
 def test_a_job_that_is_cut_short_still_shows_its_hazard():
