@@ -358,6 +358,21 @@ def test_it_asks_for_the_key(page, proxy, serve, folder):
     expect(answered(page, 1).locator(".content")).to_have_text(REPLIES[GREETING])
 
 
+def test_the_message_box_starts_with_the_focus(page):
+    expect(page.locator("#draft")).to_be_focused()
+
+
+def test_a_refusal_before_the_first_paint_keeps_the_focus(page, proxy):
+    # No network is as quick. The script stays in the tab, so it acts on this address alone.
+    page.add_init_script("""if (location.search === "?refused") {
+        window.fetch = async () => ({ ok: false, status: 401, json: async () => null });
+    }""")
+    for _ in range(5):  # a load may still paint before its script runs
+        page.goto(proxy.url + "/?refused")
+        page.screenshot()  # which waits for a paint
+        expect(page.get_by_label("API key")).to_be_focused()
+
+
 def poll(page):
     """Skips the wait for the page's next poll. Each poll moves the lines."""
     line = page.get_by_role("figure", name="Requests in flight").locator(".line").first

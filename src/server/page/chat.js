@@ -185,5 +185,6 @@ export function startChat() {
   });
   byId("new").addEventListener("click", clearChat);
   byId("key-form").addEventListener("submit", submitKey);
+  draft.focus(); // autofocus would wait for the first paint, and so race the request for the key
   checkKey().catch((error) => error instanceof KeyRefused ? askForKey() : showError(error));
 }
