@@ -5,7 +5,7 @@
     python bench/sanitize.py memory.json --tool memcheck
 
 The whole check runs first without the tool, which must pass, and names the cases. The record keeps
-those and what has been clean, for one build. A job that was stopped comes back in smaller parts.
+those and what has been clean, for one build. A job that outlasted a run comes back in parts.
 The status is 0 once all of it has been clean.
 """
 
@@ -92,7 +92,7 @@ def plan_jobs(cases: list[str]) -> list[Job]:
 
 
 class Record:
-    """One build's cases, the seconds of each job that was clean, and the jobs that were stopped."""
+    """One build's cases, the seconds of each job that was clean, and those that outlasted a run."""
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.path: Path = options.record
@@ -177,8 +177,9 @@ def judge(job: Job, tool: str, status: int | None, output: str) -> str:
 class Run:
     """A job's processes, in a group of their own so that they can be ended together."""
 
-    def __init__(self, job: Job, options: argparse.Namespace) -> None:
+    def __init__(self, job: Job, waited: bool, options: argparse.Namespace) -> None:
         self.job = job
+        self.waited = waited  # for another job to end
         self.tool: str = options.tool
         self.began = time.monotonic()
         self.output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -203,7 +204,8 @@ class Run:
         verdict = judge(self.job, self.tool, status, output)
         if verdict == "clean":
             record.clean[str(self.job)] = round(seconds, 1)
-        elif verdict == "stopped":
+        elif verdict == "stopped" and not self.waited:
+            # One that waited may only have been late, and dividing those need never end.
             record.stopped.add(str(self.job))
         record.save()
         print(f"{verdict:<7} {seconds:5.0f} s  {self.job}", flush=True)
@@ -215,12 +217,14 @@ class Run:
 def run_jobs(record: Record, deadline: float, options: argparse.Namespace) -> int:
     """Returns how many failed."""
     waiting = record.jobs_left()
+    first = waiting[: options.jobs]
     runs: list[Run] = []
     failures = 0
     try:
         while (waiting or runs) and time.monotonic() < deadline:
             if waiting and len(runs) < options.jobs:
-                runs.append(Run(waiting.pop(0), options))
+                job = waiting.pop(0)
+                runs.append(Run(job, job not in first, options))
             elif ended := next((run for run in runs if run.process.poll() is not None), None):
                 runs.remove(ended)
                 failures += not ended.finish(record)

@@ -133,6 +133,15 @@ def test_the_time_limit_ends_a_job_with_its_children_and_divides_it(run, tmp_pat
     assert run([]) == (0, [])
 
 
+def test_a_stopped_job_that_had_to_wait_for_its_turn_comes_back_whole(run, tmp_path, capsys):
+    _, planned = run([BANNER], "--jobs", 1)
+    second_hangs = f"mkdir {tmp_path}/once || sleep 600"
+    assert run([BANNER, second_hangs], "--seconds", 3, "--jobs", 1) == (1, planned[:2])
+    assert "\nstopped " in capsys.readouterr().out
+    assert "|" in value_of("check", planned[1])
+    assert run([BANNER, CHECK, CLEAN], "--jobs", 1) == (0, planned)
+
+
 def test_a_job_that_is_cut_short_still_shows_its_hazard():
     job = sanitize.Job(("a case",))
     begun = "========= COMPUTE-SANITIZER\n"
