@@ -148,8 +148,7 @@ def list_cases(options: argparse.Namespace) -> list[str]:
     return cases
 
 
-def make_command(job: Job, options: argparse.Namespace) -> list[str]:
-    threads = max(len(os.sched_getaffinity(0)) // options.jobs, 1)
+def make_command(job: Job, threads: int, options: argparse.Namespace) -> list[str]:
     # Each process takes a port, and the tool tries only ten by default.
     tool = [options.sanitizer, "--tool", options.tool, "--max-connections", 10 + options.jobs]
     if options.tool == "racecheck":
@@ -177,14 +176,14 @@ def judge(job: Job, tool: str, status: int | None, output: str) -> str:
 class Run:
     """A job's processes, in a group of their own so that they can be ended together."""
 
-    def __init__(self, job: Job, waited: bool, options: argparse.Namespace) -> None:
+    def __init__(self, job: Job, waited: bool, threads: int, options: argparse.Namespace) -> None:
         self.job = job
         self.waited = waited  # for another job to end
         self.tool: str = options.tool
         self.began = time.monotonic()
         self.output = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            make_command(job, options),
+            make_command(job, threads, options),
             stdin=subprocess.DEVNULL,
             stdout=self.output,
             stderr=subprocess.STDOUT,
@@ -218,13 +217,15 @@ def run_jobs(record: Record, deadline: float, options: argparse.Namespace) -> in
     """Returns how many failed."""
     waiting = record.jobs_left()
     first = waiting[: options.jobs]
+    # Racecheck gains from every thread, so a few long jobs at the end get all the cores.
+    threads = max(len(os.sched_getaffinity(0)) // max(len(first), 1), 1)
     runs: list[Run] = []
     failures = 0
     try:
         while (waiting or runs) and time.monotonic() < deadline:
             if waiting and len(runs) < options.jobs:
                 job = waiting.pop(0)
-                runs.append(Run(job, job not in first, options))
+                runs.append(Run(job, job not in first, threads, options))
             elif ended := next((run for run in runs if run.process.poll() is not None), None):
                 runs.remove(ended)
                 failures += not ended.finish(record)

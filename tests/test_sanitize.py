@@ -142,6 +142,18 @@ def test_a_stopped_job_that_had_to_wait_for_its_turn_comes_back_whole(run, tmp_p
     assert run([BANNER, CHECK, CLEAN], "--jobs", 1) == (0, planned)
 
 
+def test_the_last_jobs_share_all_the_cores(run, record, monkeypatch):
+    monkeypatch.setattr(sanitize.os, "sched_getaffinity", lambda _: set(range(8)))
+    _, calls = run([BANNER, CHECK, CLEAN], "--only", LONG, "--jobs", 4)
+    assert {value_of("--racecheck-num-workers", call) for call in calls} == {"2"}
+
+    saved = json.loads(record.read_text())
+    del saved["clean"][f"{LONG} (launches 0 to 5)"]
+    record.write_text(json.dumps(saved))
+    status, [last] = run([BANNER, CHECK, CLEAN], "--only", LONG, "--jobs", 4)
+    assert status == 0 and value_of("--racecheck-num-workers", last) == "8"
+
+
 def test_a_job_that_is_cut_short_still_shows_its_hazard():
     job = sanitize.Job(("a case",))
     begun = "========= COMPUTE-SANITIZER\n"
