@@ -147,8 +147,8 @@ def test_it_is_downloaded_unless_it_would_not_run(
         assert "speculation: dflash," in serve(model, *CPU, "-sc.model", drafter).log
 
 
-def weight_bytes(nybble, model, *flags):
-    command = [nybble, "inspect", model, *CPU, *flags, "--json"]
+def weight_bytes(nybble, model, *flags, device=CPU):
+    command = [nybble, "inspect", model, *device, *flags, "--json"]
     return json.loads(subprocess.check_output(map(str, command)))["plan"]["weight_bytes"]
 
 
@@ -171,13 +171,16 @@ def test_a_module_format_may_be_for_the_drafter_alone(nybble, serve, case_of, na
     assert weight_bytes(nybble, *model, *spared) > weight_bytes(nybble, *model)
 
 
-def test_the_cpu_holds_a_block_drafters_keys_and_values_twice(nybble, case_of):
+@pytest.mark.parametrize("device", [CPU, ["--device-memory", "80GiB"]], ids=["cpu", "gpu plan"])
+def test_a_block_drafters_keys_and_values_are_held_twice(nybble, case_of, device):
     case = case_of("qwen3-dflash")
     sizes = {name: tensor.data.nbytes for name, tensor in read_tensors(case.drafter).items()}
     copies = sum(size for name, size in sizes.items() if "k_proj" in name or "v_proj" in name)
-    added = weight_bytes(nybble, case.model, "-sc.model", case.drafter) - weight_bytes(
-        nybble, case.model
-    )
+    alone = weight_bytes(nybble, case.model, device=device)
+    added = weight_bytes(nybble, case.model, "-sc.model", case.drafter, device=device) - alone
+    if device != CPU:
+        config = json.loads((case.model / "config.json").read_text())
+        added -= config["vocab_size"] * config["hidden_size"] * 9 // 16  # the head's NVFP4 copy
     assert added - sum(sizes.values()) == pytest.approx(copies, rel=0.05)
 
 

@@ -53,7 +53,6 @@ static bool load_weights(Start *start, Error *error)
     start->memory_before = runtime->device->methods->memory(runtime->device);
 
     start->settings.load.drafter.copies_head = runtime->device->kind == DEVICE_CUDA;
-    start->settings.load.drafter.copies_kv = runtime->device->kind == DEVICE_CPU;
     double began = clock_seconds();
     if (!model_load(runtime->model, runtime->device, &start->settings.load, error)) {
         return false;
@@ -133,8 +132,7 @@ static void choose_limits(Start *start)
                                      runtime->max_model_len, &start->cache);
     runtime->speculation =
         settings_speculation(&start->settings.drafts, model_drafts(runtime->model));
-    runtime->speculation.has_costly_probes =
-        runtime->device->kind == DEVICE_CPU && model_drafts_in_blocks(runtime->model);
+    runtime->speculation.has_costly_probes = model_drafts_in_blocks(runtime->model);
     start->limits = scheduler_limits_with_drafts(start->limits, runtime->speculation.most);
     ImageRules images = start_image_rules(start);
     start->limits = scheduler_limits_with_images(start->limits, &images);

@@ -75,7 +75,6 @@ typedef struct {
     int drafts;         /* the most that a step makes; 0 is as many as the drafter was made for */
     bool is_asked_for;  /* so that it is news if there is none; and a dummy model gets one */
     bool copies_head;   /* it drafts with an NVFP4 copy of an output head of 16 or 32 bits */
-    bool copies_kv;     /* one from a folder stores its context with copies of k_proj and v_proj */
 } DrafterOptions;
 
 #define DRAFTER_SUBFOLDER "dflash" /* where MiMo has its DFlash */

@@ -54,8 +54,7 @@ static bool describe_apart(Finding *finding, Error *error)
     Json *json = json_read_file(path, error);
     if (json && recipe_read(load->folder, json, &finding->own_recipe, error)) {
         buffer_printf(load->sources, "%s\n", json_object_to_json_string(json));
-        finding->drafter =
-            dflash_describe(json, model, load->folder, load->options->drafter.copies_kv, error);
+        finding->drafter = dflash_describe(json, model, load->folder, error);
         if (!finding->drafter) {
             error_prefix(error, "%s", path);
         }

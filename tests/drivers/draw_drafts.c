@@ -169,7 +169,6 @@ int main(int argc, char **argv)
         .log.line = print_line,
     };
     load.drafter.copies_head = strcmp(argv[3], "cuda-4-bit") == 0;
-    load.drafter.copies_kv = strcmp(argv[3], "cpu") == 0;
     StepCounts limits = scheduler_limits(SEQUENCES, SEQUENCES * CHUNK, MAX_LENGTH,
                                          &(CacheOptions){.disabled = true});
     limits = scheduler_limits_with_drafts(limits, STEP_MAX_DRAFTS);

@@ -73,7 +73,7 @@ static AttentionSettings read_attention(const Config *config, Blueprint *bluepri
 }
 
 /* Unless the config says, a layer that it lists as sliding is causal, and any other is not. */
-static void declare_layers(const Config *config, Json *json, bool copies_kv, Blueprint *blueprint)
+static void declare_layers(const Config *config, Json *json, Blueprint *blueprint)
 {
     const char *causal_key = config_has(config, "is_causal") ? "is_causal" : "causal";
     bool says_causal = config_has(config, causal_key);
@@ -81,7 +81,7 @@ static void declare_layers(const Config *config, Json *json, bool copies_kv, Blu
     json_object_object_del(json, "is_causal"); /* which a model's own attention must be */
 
     AttentionSettings attention = read_attention(config, blueprint);
-    attention.copies_kv = copies_kv;
+    attention.copies_kv = true;
     MlpSettings mlp = mlp_read(config, 4 * blueprint->hidden);
     bool any_is_listed = false;
     for (int index = 0; index < blueprint->layer_count; index++) {
@@ -140,8 +140,7 @@ static void read_mask_vector(const Config *config, BlockDrafter *block, const ch
     free(path);
 }
 
-Drafter *dflash_describe(Json *json, const Blueprint *model, const char *folder, bool copies_kv,
-                         Error *error)
+Drafter *dflash_describe(Json *json, const Blueprint *model, const char *folder, Error *error)
 {
     flatten(json);
     Config config = config_begin(json, error);
@@ -160,7 +159,7 @@ Drafter *dflash_describe(Json *json, const Blueprint *model, const char *folder,
     drafter->tensors = "*";
     drafter->blueprint.spellings = SPELLINGS;
     trunk_read_positions(&config, model->max_positions, &drafter->blueprint);
-    declare_layers(&config, json, copies_kv, &drafter->blueprint);
+    declare_layers(&config, json, &drafter->blueprint);
 
     bool is_dspark = config_int(&config, "markov_rank", 0, 0, INT_MAX) > 0;
     (is_dspark ? declare_dspark : declare_dflash2)(&config, block);

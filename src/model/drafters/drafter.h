@@ -73,6 +73,5 @@ Drafter *mtp_new(const Blueprint *model, const char *layer_scope, int layer, con
 /* ---- dflash.c ---- */
 
 /* One of those that have a folder of their own: DFlash, DFlash2 or DSpark, as its config says. It
- * changes the JSON. `copies_kv` is as in DrafterOptions. */
-Drafter *dflash_describe(Json *config, const Blueprint *model, const char *folder, bool copies_kv,
-                         Error *error);
+ * changes the JSON. */
+Drafter *dflash_describe(Json *config, const Blueprint *model, const char *folder, Error *error);
