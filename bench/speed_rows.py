@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar
 
 K = 1024
@@ -293,6 +294,8 @@ MOE_DECODE = [
     Row("moe-32", Decode(32), 3_900),
 ]
 MOE_PREFILL = [Row("moe-8k", Prefill(8 * K), 40_000), Row("moe-32k", Prefill(32 * K), 22_000)]
+MOE_LONGER = Row("moe-1-512", Decode(1, tokens=512), None)  # long enough for drafts to adapt
+MOE_DFLASH = Path(__file__).resolve().parent / "drafters" / "moe-30b-a3b-dflash"
 NVFP4 = Group(MOE, [*MOE_DECODE, MOE_PREFILL[0]])
 MXFP4 = twins(MOE, NVFP4.rows, "mxfp4", 1, *stored_as("MXFP4"))
 HYBRID_PREFILL = Row("hybrid-32k", Prefill(32 * K), 45_000)
@@ -321,6 +324,8 @@ TABLE = [
     compressed(NVFP4, "NVFP4"),
     MXFP4,
     compressed(MXFP4, "MXFP4"),
+    Group(MOE, [MOE_LONGER]),
+    twins(MOE, [MOE_LONGER], "in-vain", 0.95, "-sc.model", str(MOE_DFLASH)),
     Group(MOE, HTTP),
     Group(MOE, [MEMORY], flags=("--gpu-memory-utilization", str(MEMORY_PERCENT / 100))),
     Group(HYBRID, [Row("hybrid-1", Decode(1), 460), HYBRID_PREFILL]),

@@ -16,7 +16,7 @@ import speed_http
 import speed_rows as rows
 import speed_table
 from card import Card
-from common import SHAPES, BenchError
+from common import SHAPES, BenchError, run_for_json
 from random_checkpoint import write_checkpoint
 from server import Server
 from speed_rows import Group, Row, Shape
@@ -154,9 +154,18 @@ def test_the_real_table_has_targets_for_hopper_alone():
         return {name: target for name, target in found.items() if target}
 
     names = {row.name for group in rows.TABLE for row in group.rows}
-    assert names - set(targets("NVIDIA H200")) == {"glm-1-4k", "deepseek-1-4k"}
+    assert names - set(targets("NVIDIA H200")) == {"moe-1-512", "glm-1-4k", "deepseek-1-4k"}
     ratios = {"agents-turns": 100, "agents-restore": 60, "agents-share": 0.05}
     assert targets("NVIDIA L40S") == {"same-bits": 100, "memory": 97, **ratios}
+
+
+def test_the_tables_block_drafter_suits_its_model(nybble):
+    """One that did not would only be left out, and then cost nothing."""
+    flags = ["--load-format", "dummy", "--device-memory", "80GiB", "--json"]
+    inspect = [nybble, "inspect", SHAPES / rows.MOE.name, *flags]
+    alone = run_for_json(*inspect)["plan"]
+    drafted = run_for_json(*inspect, "-sc.model", rows.MOE_DFLASH)["plan"]
+    assert drafted["bytes_per_token"] - alone["bytes_per_token"] == 5 * 2 * 4 * 128 * 2
 
 
 def test_a_prefills_operations_count_active_parameters_and_the_rows_read():
